@@ -1,10 +1,8 @@
-import pytest
+import os
+
 import torch
 
 # The suite runs as two processes on two cores.
 torch.set_num_threads(1)
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"

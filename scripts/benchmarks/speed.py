@@ -1,0 +1,190 @@
+"""What a prior costs per step, as ratios from one interleaved run.
+
+Each rival adds a prior's gradient to gradients that are already there. A bound prior is timed through
+`step()` of an optimizer that does nothing else, less the time of that step alone.
+"""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import torch
+import torchvision
+from torch import nn
+
+import torchprior
+from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
+
+S = 1e-4
+IMAGES = (2, 3, 224, 224)
+MODELS = {  # with the shape of a batch
+    "linear": (lambda: nn.Linear(10, 1), (32, 10)),
+    "MLP": (
+        lambda: nn.Sequential(
+            nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10)
+        ),
+        (128, 784),
+    ),
+    "DenseNet-121": (torchvision.models.densenet121, IMAGES),
+    "ResNet-50": (torchvision.models.resnet50, IMAGES),
+    "ViT-B/16": (torchvision.models.vit_b_16, IMAGES),
+}
+PRIORS = {  # with the term that a user would write for one tensor
+    "Gaussian": (GaussianPrior(strength=S), lambda w: w.square().sum()),
+    "Laplace": (LaplacePrior(strength=S), lambda w: w.abs().sum()),
+    "elastic net": (
+        ElasticNetPrior(LaplacePrior(strength=S), GaussianPrior(strength=S)),
+        lambda w: w.abs().sum() + w.square().sum() / 2,
+    ),
+    "group": (GroupLaplacePrior(strength=S), lambda w: w.reshape(len(w), -1).norm(dim=1).sum()),
+}
+
+
+class Idle(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    def step(self):
+        pass
+
+
+def race(runners, seconds, device, between=lambda: None):
+    """Return each runner's median time. They take turns, so that drift in the machine hits all alike."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+
+    def once(run):
+        between()
+        wait()
+        start = time.perf_counter()
+        run()
+        wait()
+        return time.perf_counter() - start
+
+    repeats = {
+        name: max(1, min(200, int(0.01 / min(once(run) for _ in range(2))))) for name, run in runners.items()
+    }
+    times = {name: [] for name in runners}
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
+        for name, run in runners.items():
+            times[name].append(statistics.median(once(run) for _ in range(repeats[name])))
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def by_hand(term, params):
+    return S * sum(term(w) for w in params)
+
+
+def backward_of(penalty):
+    return lambda: penalty().backward()
+
+
+def bound(model, prior, optimizer):
+    torchprior.attach(model, prior).bind(optimizer)
+    return optimizer
+
+
+def prior_alone(model, args):
+    params = list(model.parameters())
+    for w in params:
+        w.grad = torch.randn_like(w) * 1e-3
+    weights, grads = [w.detach() for w in params], [w.grad for w in params]
+    flat = torch.cat([w.flatten() for w in weights])
+    runners = {
+        "floor": partial(torch.zeros_like(flat).add_, flat, alpha=S),
+        "idle": Idle(params).step,
+        "SGD": torch.optim.SGD(params, lr=0.0).step,
+        "SGD with decay": torch.optim.SGD(params, lr=0.0, weight_decay=S).step,
+        ("Gaussian", "foreach"): lambda: torch._foreach_add_(grads, weights, alpha=S),
+        ("Laplace", "foreach"): lambda: torch._foreach_add_(grads, torch._foreach_sign(weights), alpha=S),
+    }
+    for name, (prior, term) in PRIORS.items():
+        loop = partial(by_hand, term, params)
+        runners[name, "loop"] = backward_of(loop)
+        if args.compile and name in ("Gaussian", "Laplace"):
+            runners[name, "compiled"] = backward_of(torch.compile(loop))
+        runners[name, "penalty()"] = backward_of(torchprior.attach(model, prior).penalty)
+        runners[name, "bind"] = bound(model, prior, Idle(params)).step
+    # A new version marks the gradients as new, as a backward pass would.
+    times = race(runners, args.seconds, args.device, partial(torch.autograd.graph.increment_version, grads))
+    for name in PRIORS:
+        times[name, "bind"] -= times["idle"]
+    times["Gaussian", "weight_decay"] = times["SGD with decay"] - times["SGD"]
+    return times
+
+
+def whole_step(model, shape, args):
+    params, x = list(model.parameters()), torch.randn(shape, device=args.device)
+    sgd = partial(torch.optim.SGD, params, lr=0.0, momentum=0.9)
+
+    def step(optimizer, penalty=None):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        (loss if penalty is None else loss + penalty()).backward()
+        optimizer.step()
+
+    plain = sgd()
+    runners = {
+        "no prior": partial(step, plain),
+        ("Gaussian", "weight_decay"): partial(step, sgd(weight_decay=S)),
+    }
+    for name, (prior, term) in PRIORS.items():
+        runners[name, "loop"] = partial(step, plain, partial(by_hand, term, params))
+        runners[name, "penalty()"] = partial(step, plain, torchprior.attach(model, prior).penalty)
+        runners[name, "bind"] = partial(step, bound(model, prior, sgd()))
+    return race(runners, args.seconds, args.device)
+
+
+def table(title, results, ratio, mean=False):
+    print(f"\n{title}\n\n| | {' | '.join(results)} |{' geometric mean |' * mean}")
+    print("|---" * (len(results) + 1 + mean) + "|")
+    keys = [key for key in next(iter(results.values())) if isinstance(key, tuple)]
+    for key in sorted(keys, key=lambda key: list(PRIORS).index(key[0])):
+        ratios = [ratio(times, key) for times in results.values()]
+        if mean and key[1] == "loop":
+            continue
+        if mean:
+            ratios.append(statistics.geometric_mean(ratios) if min(ratios) > 0 else float("nan"))
+        print(f"| {', '.join(key)} | {' | '.join(f'{value:.2f}' for value in ratios)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
+    parser.add_argument("--seconds", type=float, default=15, help="for each model and table")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--whole-step", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--channels-last", action="store_true")
+    parser.add_argument("--float64", action="store_true")
+    args = parser.parse_args()
+    torch.set_default_dtype(torch.float64 if args.float64 else torch.float32)
+    alone, whole = {}, {}
+    for name in args.models:
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        build, shape = MODELS[name]
+        model = build().to(args.device)
+        if args.channels_last:
+            model.to(memory_format=torch.channels_last)
+        alone[name] = prior_alone(model, args)
+        if args.whole_step:
+            whole[name] = whole_step(model, shape, args)
+    hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__}, {hardware}. The floor in microseconds:")
+    print(", ".join(f"{name} {times['floor'] * 1e6:.1f}" for name, times in alone.items()))
+    table(
+        "Times faster than the loop and its backward", alone, lambda t, key: t[key[0], "loop"] / t[key], True
+    )
+    table("Time, in floors", alone, lambda t, key: t[key] / t["floor"])
+    if whole:
+        table(
+            "Time of a whole training step, in steps with no prior",
+            whole,
+            lambda t, key: t[key] / t["no prior"],
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Each compiled back end against the eager one. Without a GPU, Triton's interpreter runs its kernels."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import torchprior
+from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
+from torchprior.kernels import eager
+
+CUDA = torch.cuda.is_available()
+BACK_ENDS = {
+    "numba": ("", "cpu", "NumbaBatch"),
+    "triton": ("triton", "cuda" if CUDA else "cpu", "TritonBatch"),
+    "cuda-default": ("", "cuda", "EagerBatch"),
+}
+
+
+def odd_model(dtype, device):
+    torch.manual_seed(1)
+    tensors = [
+        torch.randn(1, 1),
+        torch.randn(7, 3),
+        torch.randn(5, 13).T,
+        torch.randn(6, 5, 3, 3).to(memory_format=torch.channels_last),
+        torch.randn(4, 3, 1, 1),
+        torch.randn(3, 4, 5).permute(2, 0, 1),
+        torch.randn(2, 2053),
+        torch.randn(131, 257),
+        torch.randn(0, 3),
+    ]
+    tensors = [t.to(device, dtype) for t in tensors]
+    for tensor in tensors:
+        tensor.masked_fill_(torch.rand(tensor.shape).to(device) < 0.3, 0)
+        tensor[1:2] = 0
+        tensor[:, 1:2] = 0
+    tensors.append(torch.randn(9, 12).to(device, dtype)[1:, ::2])
+    tensors.append(torch.randn(37).to(device, dtype)[1:].view(4, 9))
+    return nn.ParameterList(tensors)
+
+
+def each(model, make):
+    return {name: make(param) for name, param in model.named_parameters()}
+
+
+def strengths(model):
+    return each(model, lambda p: torch.rand(p.shape).mul(4).floor() / 4)
+
+
+def locs(model):
+    return each(model, lambda p: p.detach().cpu() * (torch.rand(p.shape) < 0.5))
+
+
+def elastic(model):
+    loc = locs(model)
+    return ElasticNetPrior(
+        LaplacePrior(strength=0.4, loc=loc), GaussianPrior(strength=strengths(model), loc=loc)
+    )
+
+
+PRIORS = {
+    "gaussian": lambda m: GaussianPrior(strength=0.3),
+    "gaussian-by-name": lambda m: GaussianPrior(strength=each(m, lambda p: p.numel() % 3 / 2), loc=0.1),
+    "laplace": lambda m: LaplacePrior(strength=0.5),
+    "laplace-tensors": lambda m: LaplacePrior(strength=strengths(m), loc=locs(m)),
+    "elastic": elastic,
+    "rows": lambda m: GroupLaplacePrior(strength=2.0),
+    "columns": lambda m: GroupLaplacePrior(strength=2.0, dim=1),
+    "last-tensors": lambda m: GroupLaplacePrior(
+        strength=each(m, lambda p: torch.arange(p.shape[-1]) % 3), dim=-1
+    ),
+}
+
+
+def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
+    """Return everything that the penalty and five bound steps compute, and the back ends that did so.
+
+    The first run records in ``starts`` the weights before each step, and the second takes them over: the
+    direction of a group that is nearly zero would magnify the last step's rounding.
+    """
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
+    model = odd_model(dtype, device)
+    priors = torchprior.attach(model, make_prior(model))
+    priors.multiplier = 0.75
+    if poison:
+        model[1].data[3, 0], model[3].data[2, 2, 0, 0], model[7].data[5, 7] = torch.nan, torch.inf, -torch.inf
+    penalty = priors.penalty()
+    (3 * penalty).backward()
+    seen = [penalty.detach(), *(p.grad for p in model)]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25, maximize=True)
+    priors.bind(optimizer)
+    for step in range(5):
+        for index, param in enumerate(model):
+            param.detach().copy_(starts.setdefault((step, index), param.detach().clone()))
+            grad = torch.randn(param.shape).to(device, dtype)
+            param.grad = None if (step, index) in [(1, 2), (2, 7)] else grad
+        if poison and step == 2:
+            model[6].grad[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+        optimizer.step()
+        seen += [tensor.detach().clone() for p in model for tensor in (p, p.grad) if tensor is not None]
+    for saved in priors.state_dict()["parameters"].values():
+        seen += [saved[name] for name in ("pull", "age", "peak") if name in saved]
+    return [tensor.cpu() for tensor in seen], {type(b).__name__ for b, _, _ in priors._penalty._plan.batches}
+
+
+@pytest.fixture
+def two_threads():
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("dtype", "poison"), [(torch.float32, False), (torch.float32, True), (torch.float64, True)]
+)
+@pytest.mark.parametrize("prior", PRIORS)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype, poison):
+    choice, device, batch_class = BACK_ENDS[back_end]
+    if device == "cuda" and not CUDA:
+        pytest.skip("needs a GPU")
+    if back_end == "triton":
+        pytest.importorskip("triton")
+        assert CUDA or os.environ["TRITON_INTERPRET"] == "1"
+        if prior in ("rows", "columns", "last-tensors"):
+            batch_class = "EagerBatch"
+    monkeypatch.setitem(eager.BUCKET, "cpu", 5000)
+    starts = {}
+    expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], poison, starts)
+    actual, used = trace(monkeypatch, choice, device, dtype, PRIORS[prior], poison, starts)
+    assert batch_class in used
+    for got, wanted in zip(actual, expected, strict=True):
+        torch.testing.assert_close(got, wanted, equal_nan=True)
+        assert torch.equal(got == 0, wanted == 0)
+
+
+@pytest.mark.parametrize("back_end", ["triton", "cuda-default"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_matches_eager(monkeypatch, back_end, dtype):
+    choice, device, _ = BACK_ENDS[back_end]
+    if device == "cuda" and not CUDA:
+        pytest.skip("needs a GPU")
+    pytest.importorskip("triton")
+    starts = {}
+    expected, _ = trace(monkeypatch, "eager", "cpu", dtype, elastic, False, starts)
+    actual, _ = trace(monkeypatch, choice, device, dtype, elastic, False, starts)
+    for got, wanted in zip(actual, expected, strict=True):
+        torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)

@@ -1,0 +1,93 @@
+"""Collects gradients in a form that is safe to change in place."""
+
+from collections.abc import Sequence
+from operator import add, le
+
+import torch
+from torch import Tensor
+
+from torchprior import sharding
+from torchprior.kernels.batch import same_layout
+from torchprior.plan import Plan
+
+
+class Gradients:
+    """The gradients of a plan's parameters: each laid out as its weights are, in memory of its own."""
+
+    def __init__(self, plan: Plan, neighbours: Sequence[Tensor]) -> None:
+        self.plan = plan
+        own = set(map(id, plan.params))
+        self._neighbours = [param for param in neighbours if id(param) not in own]
+        self._strides: list[tuple[int, ...] | None] = []
+        self._apart: list[int] = []  # the addresses at which gradients were last seen not to overlap
+
+    def collect(self) -> tuple[list[Tensor | None], list[int]] | None:
+        """Return the gradients and their addresses, or ``None`` if the weights have changed shape in place."""
+        grads: list = [param.grad for param in self.plan.params]
+        if self.plan.sharded:
+            grads = list(map(sharding.local, grads))
+        try:
+            pointers = list(map(Tensor.data_ptr, grads))
+            usual = (
+                list(map(Tensor.stride, grads)) == self._strides
+                and [g.nbytes for g in grads] == self.plan.sizes
+            )
+        except (TypeError, RuntimeError):  # A gradient is None or sparse.
+            usual = False
+        if not usual:
+            if not all(map(same_layout, self.plan.local_params(), self.plan.weights)):
+                return None
+            grads = [None if grad is None else self._conform(row, grad) for row, grad in enumerate(grads)]
+            pointers = [0 if grad is None else grad.data_ptr() for grad in grads]
+            self._strides = [None if grad is None else grad.stride() for grad in grads]
+        others = [
+            sharding.local(grad)
+            for p in self._neighbours
+            if (grad := p.grad) is not None and not grad.is_sparse
+        ]
+        everywhere = pointers + list(map(Tensor.data_ptr, others))
+        if everywhere != self._apart:
+            shared = _overlapping(everywhere, self.plan.sizes + [grad.nbytes for grad in others])
+            self._apart = [] if shared else everywhere
+            for row in shared:
+                if row < len(grads):
+                    grads[row] = self._copy(row)
+                    pointers[row] = grads[row].data_ptr()
+        return grads, pointers
+
+    def _conform(self, row: int, grad: Tensor) -> Tensor:
+        w, name = self.plan.weights[row], self.plan.terms[row].name
+        if grad.layout != torch.strided:
+            raise RuntimeError(
+                f"{name!r} has a sparse gradient, and a prior's is dense. "
+                "Build the layer with sparse=False, or leave it out with exclude=."
+            )
+        if (grad.dtype, grad.device, grad.shape) != (w.dtype, w.device, w.shape):
+            raise RuntimeError(
+                f"A bound prior needs a gradient like its parameter, but {name!r} is {w.dtype} {tuple(w.shape)} on "
+                f"{w.device} and its gradient {grad.dtype} {tuple(grad.shape)} on {grad.device}. Use penalty()."
+            )
+        return grad if same_layout(grad, w) else self._copy(row)
+
+    def _copy(self, row: int) -> Tensor:
+        param = self.plan.params[row]
+        assert param.grad is not None
+        param.grad = torch.empty_like(param).copy_(param.grad)
+        return sharding.local(param.grad)
+
+
+def _overlapping(starts: list[int], sizes: list[int]) -> set[int]:
+    """Return the rows whose stretch of memory meets another's. Autograd may give two parameters one buffer."""
+    size_at = dict(zip(starts, sizes, strict=True))
+    order = sorted(size_at)
+    if len(order) == len(starts) and all(map(le, map(add, order, map(size_at.get, order)), order[1:])):
+        return set()
+    found: set[int] = set()
+    reach = holder = 0
+    for start, size, row in sorted(zip(starts, sizes, range(len(starts)), strict=True)):
+        if start and size:
+            if start < reach:
+                found |= {holder, row}
+            if start + size > reach:
+                reach, holder = start + size, row
+    return found

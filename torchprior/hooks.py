@@ -1,0 +1,104 @@
+"""The step hooks on one optimizer: they find the moment at which a prior must act, exactly once per step."""
+
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchprior.optimizers import reads_the_loss
+from torchprior.stepping import Stepper
+
+
+class Hooks:
+    """``steppers()`` gives the priors to apply. ``evaluate(closure, with_value)`` runs a closure."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        steppers: Callable[[], list[Stepper]],
+        evaluate: Callable[[Callable[[], Any]], Any],
+    ) -> None:
+        self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
+        self._depth = 0  # how many calls of step() are open
+        self._applied: list[Stepper] | None = None
+        self._marks: list[tuple[weakref.ref[Tensor], int]] = []  # gradients that already hold the priors'
+        # The kernels work on raw memory, which torch.compile(optimizer.step) must not try to trace.
+        self._apply = torch.compiler.disable(self._apply)  # type: ignore[method-assign]
+        self.handles = [
+            optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
+            optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
+        ]
+
+    def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
+        # An open step is either a subclass calling super().step(), or one that raised and so never closed.
+        retry = self._depth > 0
+        self._depth = _open_steps(optimizer) if retry else 1
+        if self._depth > 1:
+            return None
+        if retry and self._applied is not None and self._unchanged():
+            return None
+        self._applied = None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._apply(optimizer)
+            return None
+
+        # Lightning runs backward inside the closure, so there are no gradients yet.
+        def with_priors() -> Any:
+            loss = closure() if self._evaluate is None else self._evaluate(closure)
+            self._apply(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], with_priors, *args[2:]), kwargs
+        return args, {**kwargs, "closure": with_priors}
+
+    def _apply(self, optimizer: Optimizer) -> None:
+        if self._unchanged():
+            warnings.warn(
+                "optimizer.step() ran again on gradients that already hold the bound priors', so they count "
+                "twice. Compute the gradients anew before each step.",
+                stacklevel=1,
+            )
+        # GradScaler sets these for a fused optimizer, which unscales and skips by itself.
+        scale, skip = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        skip = skip.reshape(()) if isinstance(skip, Tensor) else None
+        steppers, self._marks = self._steppers(), []
+        for stepper in steppers:
+            grads = stepper.before(scale, skip)
+            if (grad := next((grad for grad in grads if grad is not None), None)) is not None:
+                self._marks.append((weakref.ref(grad), grad._version))
+        self._applied = steppers
+
+    def _unchanged(self) -> bool:
+        return bool(self._marks) and all(
+            (g := ref()) is not None and g._version == v for ref, v in self._marks
+        )
+
+    def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._depth = _open_steps(optimizer) - 1 if self._depth > 1 else 0
+        if self._depth > 0:
+            return
+        if self._applied is None:
+            raise RuntimeError(
+                f"{type(optimizer).__name__}.step() never called its closure, so the bound priors did not act. "
+                "Call backward() yourself and step() without a closure."
+            )
+        for stepper in self._applied:
+            stepper.after()
+
+
+def _open_steps(optimizer: Optimizer) -> int:
+    """Count the frames on the stack in which torch is running this optimizer's hooks and step."""
+    count, frame, source = 0, inspect.currentframe(), inspect.getfile(Optimizer)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_filename == source and "wrapper" in code.co_name:
+            count += frame.f_locals.get("self") is optimizer and "profile_name" in frame.f_locals
+        frame = frame.f_back
+    return count

@@ -1,0 +1,87 @@
+"""What a back end is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Op(IntEnum):
+    VALUE = 0  # Return the penalty.
+    SLOPE = 1  # Write the penalty's gradient, times the scale, into the gradients.
+    DECAY = 2  # Before a step: add a Gaussian prior's gradient.
+    STEER = 3  # Before a step: update the pull, add a sparse prior's subgradient and note the side.
+    SETTLE = 4  # After a step: put at loc the weights that are held or crossed.
+
+
+class Memory(NamedTuple):
+    """The zeros rule's state for one tensor. ``pull`` and ``side`` lie in memory as the weights do."""
+
+    pull: Tensor
+    side: Tensor  # int8, meaningful only during a step
+    age: Tensor  # 0-dim
+    peak: Tensor | None  # one per group
+
+
+class Operands(NamedTuple):
+    """One tensor and its prior. Tensors broadcast to the weights; with a ``dim``, ``l1`` is per group."""
+
+    weight: Tensor
+    loc: float | Tensor
+    l1: float | Tensor | None
+    l2: float | Tensor | None
+    dim: int | None
+    memory: Memory | None = None
+
+
+class Call(NamedTuple):
+    """What changes from one call to the next."""
+
+    gains: tuple[float, float]  # factors on l1 and on l2
+    grads: Sequence[Tensor | None] = ()  # laid out as the weights are; None leaves a tensor alone
+    pointers: Sequence[int] = ()  # their addresses, or 0
+    scale: float | Tensor = 1.0
+    skip: Tensor | None = None  # when not 0, nothing may change
+
+
+class Batch(ABC):
+    """Tensors of one device, dtype and kind of prior, prepared so that each call covers them all."""
+
+    def __init__(self, items: Sequence[Operands]) -> None:
+        self.items = items
+        self.weights = [item.weight for item in items]
+        self.sparse = items[0].l1 is not None
+        self.grouped = items[0].dim is not None
+        self.device = items[0].weight.device
+        self.dtype = items[0].weight.dtype
+        self.wide = wide_dtype(self.dtype)
+
+    @abstractmethod
+    def run(self, op: Op, call: Call) -> float | Tensor:
+        """Carry out ``op`` and bump the version of what it wrote. Only ``Op.VALUE`` has a result."""
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def same_layout(a: Tensor, b: Tensor) -> bool:
+    """Say whether each index lies at the same offset in both. The stride of a size-1 dimension is arbitrary."""
+    if a.shape != b.shape:
+        return False
+    return all(x == y or size < 2 for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def is_dense(w: Tensor) -> bool:
+    """Say whether the elements fill one stretch of memory, in any order."""
+    return w.is_contiguous() or same_layout(w, torch.empty_like(w, device="meta"))
+
+
+def laid_out_like(value: Tensor, w: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return ``value`` broadcast to ``w`` and laid out like it, copying only if it is not so already."""
+    if value.dtype == dtype and value.device == w.device and same_layout(value, w):
+        return value
+    return torch.empty_like(w, dtype=dtype).copy_(value)

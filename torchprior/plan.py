@@ -1,0 +1,56 @@
+"""Terms sorted into batches for the kernels, and the check that this still describes them."""
+
+from collections.abc import Hashable, Sequence
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from torchprior import sharding
+from torchprior.attached import Attached
+from torchprior.kernels import back_end, batch_key
+from torchprior.kernels.batch import Batch, Operands
+from torchprior.term import Term
+
+
+class Plan:
+    """Covers those of ``terms`` that are trainable. Each batch is a slice of them, and ``others`` is the rest."""
+
+    def __init__(self, attached: Attached, terms: Sequence[Term], remember: bool) -> None:
+        self._attached, self._revision = attached, attached.revision
+        self._watched = [term.param for term in terms]
+        self._trainable = [param.requires_grad for param in self._watched]
+        self._lazy = [param for param in self._watched if is_lazy(param)]
+        live = [term for term in terms if term.param.requires_grad and not is_lazy(term.param)]
+        alike: dict[tuple[Hashable, Hashable], list[tuple[Term, Operands]]] = {}
+        for term in live:
+            if term.builtin:
+                item = term.operands(remember)
+                alike.setdefault((sharding.ranks_key(term.param), batch_key(item)), []).append((term, item))
+        self.terms: list[Term] = []
+        self.batches: list[tuple[Batch, slice, Hashable]] = []  # with its terms and its ranks
+        for (ranks, _), pairs in alike.items():
+            rows = slice(len(self.terms), len(self.terms) + len(pairs))
+            self.batches.append((back_end(pairs[0][1])([item for _, item in pairs]), rows, ranks))
+            self.terms += [term for term, _ in pairs]
+        self.others = slice(len(self.terms), None)
+        self.terms += [term for term in live if not term.builtin]
+        self.params = [term.param for term in self.terms]
+        self.sharded = any(map(sharding.is_sharded, self.params))
+        # These aliases keep the storage alive, so a parameter that has moved cannot be at its old address.
+        self.weights = [w.detach() for w in self.local_params()]
+        self._addresses = list(map(Tensor.data_ptr, self.weights))
+        self.sizes = [w.nbytes for w in self.weights]
+
+    def local_params(self) -> list[Tensor]:
+        return list(map(sharding.local, self.params)) if self.sharded else self.params  # type: ignore[return-value]
+
+    def is_current(self) -> bool:
+        return (
+            self._revision == self._attached.revision
+            and [param.requires_grad for param in self._watched] == self._trainable
+            and (not self._lazy or all(map(is_lazy, self._lazy)))
+            and self.is_in_place()
+        )
+
+    def is_in_place(self) -> bool:
+        return list(map(Tensor.data_ptr, self.local_params())) == self._addresses

@@ -1,0 +1,44 @@
+import copy
+from typing import Any, final
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Transform
+
+from torchprior.priors.base import Prior
+
+
+@final
+class DistributionPrior(Prior):
+    """A copy of a ``torch.distributions.Distribution`` that follows the weights' device and dtype."""
+
+    def __init__(self, distribution: Distribution) -> None:
+        self.distribution = _converted(distribution, None, {})
+        self.shape = distribution.batch_shape + distribution.event_shape
+        self._copies: dict[tuple[torch.device, torch.dtype], Distribution] = {}
+
+    def log_prob(self, w: Tensor) -> Tensor:
+        key = (w.device, w.dtype)
+        if key not in self._copies:
+            self._copies[key] = _converted(self.distribution, w, {})
+        return self._copies[key].log_prob(w)
+
+    def __repr__(self) -> str:
+        return type(self.distribution).__name__
+
+
+def _converted(value: Any, like: Tensor | None, seen: dict[int, Any]) -> Any:
+    """Copy a distribution, which has no ``to`` method, with every tensor in it made to match ``like``."""
+    if isinstance(value, Tensor):
+        if like is None:
+            return value.detach().clone()
+        return value.to(like.device, like.dtype if value.is_floating_point() else None)
+    if type(value) in (list, tuple):
+        return type(value)(_converted(item, like, seen) for item in value)
+    if not isinstance(value, Distribution | Transform):
+        return value
+    if id(value) not in seen:
+        twin = seen[id(value)] = copy.copy(value)
+        for name, item in list(vars(twin).items()):
+            vars(twin)[name] = _converted(item, like, seen)
+    return seen[id(value)]

@@ -15,7 +15,7 @@ from torchprior.stepping import Stepper
 
 
 class Hooks:
-    """``steppers()`` gives the priors to apply. ``evaluate(closure, with_value)`` runs a closure."""
+    """``steppers()`` gives the priors to apply. ``evaluate(closure)`` returns its loss with the penalty in it."""
 
     def __init__(
         self,
@@ -26,9 +26,9 @@ class Hooks:
         self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
         self._depth = 0  # how many calls of step() are open
         self._applied: list[Stepper] | None = None
-        self._marks: list[tuple[weakref.ref[Tensor], int]] = []  # gradients that already hold the priors'
+        self._mark: tuple[weakref.ref[Tensor], int] | None = None  # a gradient that holds the priors'
         # The kernels work on raw memory, which torch.compile(optimizer.step) must not try to trace.
-        self._apply = torch.compiler.disable(self._apply)  # type: ignore[method-assign]
+        self._apply_in_closure = torch.compiler.disable(self._apply)
         self.handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
@@ -51,7 +51,7 @@ class Hooks:
         # Lightning runs backward inside the closure, so there are no gradients yet.
         def with_priors() -> Any:
             loss = closure() if self._evaluate is None else self._evaluate(closure)
-            self._apply(optimizer)
+            self._apply_in_closure(optimizer)
             return loss
 
         if len(args) > 1:
@@ -67,18 +67,17 @@ class Hooks:
             )
         # GradScaler sets these for a fused optimizer, which unscales and skips by itself.
         scale, skip = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        skip = skip.reshape(()) if isinstance(skip, Tensor) else None
-        steppers, self._marks = self._steppers(), []
+        skip = torch.as_tensor(skip).reshape(()) if skip is not None else None
+        steppers, self._mark = self._steppers(), None
         for stepper in steppers:
-            grads = stepper.before(scale, skip)
-            if (grad := next((grad for grad in grads if grad is not None), None)) is not None:
-                self._marks.append((weakref.ref(grad), grad._version))
+            for grad in stepper.before(scale, skip):
+                if grad is not None:
+                    self._mark = weakref.ref(grad), grad._version
+                    break
         self._applied = steppers
 
     def _unchanged(self) -> bool:
-        return bool(self._marks) and all(
-            (g := ref()) is not None and g._version == v for ref, v in self._marks
-        )
+        return self._mark is not None and getattr(self._mark[0](), "_version", None) == self._mark[1]
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
         self._depth = _open_steps(optimizer) - 1 if self._depth > 1 else 0

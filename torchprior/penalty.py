@@ -49,7 +49,7 @@ def _plain(term: Term, w: Tensor, gains: tuple[float, float]) -> Tensor:
     d, l1 = distance(w, loc), term.l1()
     l1, l2 = 0.0 if l1 is None else gains[0] * l1, 0.0 if l2 is None else gains[1] * l2
     if dim is None:
-        return rules.value(d, l1, l2).sum()
+        return rules.value(d, l1, l2 / 2).sum()
     squares = rows(d, dim).square().sum(1)
     # The root has an infinite slope at 0, and where() alone would turn that into NaN.
     norms = torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).sqrt())
@@ -79,7 +79,7 @@ class _Node(torch.autograd.Function):
             return None, None, *torch.autograd.grad(values, weights, scales, create_graph=True)
         grads: list[Tensor] = []
         for batch, _, _ in plan.batches:
-            new = list(map(torch.empty_like, batch.weights))
+            new = batch.new_gradients()
             batch.run(Op.SLOPE, Call(ctx.gains, new, list(map(Tensor.data_ptr, new)), scale))
             grads += new
         return None, None, *grads

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchprior.kernels.batch import Batch, Operands, is_dense
 from torchprior.kernels.eager import EagerBatch
-from torchprior.kernels.table import varying
+from torchprior.kernels.table import variant
 
 
 def back_end(item: Operands) -> type[Batch]:
@@ -35,4 +35,4 @@ def back_end(item: Operands) -> type[Batch]:
 def batch_key(item: Operands) -> Hashable:
     """Tensors with equal keys can share a batch."""
     kind = (item.l1 is None, item.l2 is None, item.dim is None)
-    return back_end(item), item.weight.device, item.weight.dtype, kind, varying(item)
+    return back_end(item), item.weight.device, item.weight.dtype, kind, variant(item)

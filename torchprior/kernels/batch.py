@@ -59,6 +59,10 @@ class Batch(ABC):
         self.dtype = items[0].weight.dtype
         self.wide = wide_dtype(self.dtype)
 
+    def new_gradients(self) -> list[Tensor]:
+        """Return a tensor like each weight, which nothing else is using."""
+        return list(map(torch.empty_like, self.weights))
+
     @abstractmethod
     def run(self, op: Op, call: Call) -> float | Tensor:
         """Carry out ``op`` and bump the version of what it wrote. Only ``Op.VALUE`` has a result."""

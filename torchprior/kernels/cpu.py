@@ -1,5 +1,6 @@
 """The Numba back end: one call for all the float32 or float64 tensors of a batch."""
 
+import weakref
 import zlib
 from array import array
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from torch import Tensor
 
 from torchprior.kernels import cpu_loops, rules, table, threads
@@ -16,34 +18,57 @@ from torchprior.kernels.batch import Call, Op, Operands
 from torchprior.kernels.table import TableBatch
 
 
+LARGE = 1 << 20  # elements in a batch
+
+
 class NumbaBatch(TableBatch):
     def __init__(self, items: Sequence[Operands]) -> None:
         super().__init__(items)
         self._size = sum(w.numel() for w in self.weights)
         self._head = (len(items), self.table.data_ptr())
-        self._real = np.float64 if self.dtype.itemsize == 8 else np.float32
+        self._kernels: dict[Op, Any] = {}
+        self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
+
+    def new_gradients(self) -> list[Tensor]:
+        """Reuse the last call's memory where it has been let go: fresh pages cost more than the kernel does."""
+        if self._size < LARGE:
+            return super().new_gradients()
+        grads = []
+        for row, w in enumerate(self.weights):
+            last = self._lent.pop(row, None)
+            memory = last[0] if last and last[1]() is None else torch.empty_like(w).numpy()
+            loan = memory.view()  # It lives as long as any tensor that shares the memory.
+            grads.append(torch.from_numpy(loan))
+            self._lent[row] = memory, weakref.ref(loan)
+        return grads
 
     def _launch(self, op: Op, call: Call) -> float:
-        if call.skip is not None and call.skip.tolist():
+        (gain1, gain2), _, pointers, scale, skip = call
+        if skip is not None and skip.tolist():
             return 0.0
+        if (kernel := self._kernels.get(op)) is None:
+            kernel = self._kernels[op] = _kernel(op, self.dtype, self.grouped, self.variant)
         count = threads.threads_for(self._size)
-        scale = call.scale.tolist() if isinstance(call.scale, Tensor) else call.scale
-        numbers = array("d", (*call.gains, scale, *[0.0] * count))  # type: ignore[type-var]
-        job = array("q", (0, count, *self._head, numbers.buffer_info()[0], *call.pointers))
-        threads.run(_kernel(op, self._real, self.grouped, self.varying), job.buffer_info()[0], count)
-        return sum(numbers[3:])
+        numbers = array(
+            "d", [gain1, gain2, scale if type(scale) is float else scale.tolist()] + [0.0] * count
+        )  # type: ignore[union-attr]
+        job = array("q", [0, count, *self._head, numbers.buffer_info()[0], *pointers])
+        threads.run(kernel, job.buffer_info()[0], count)
+        return 0.0 if op else sum(numbers[3:])
 
 
 @cache
-def _kernel(op: Op, real: Any, grouped: bool, varying: tuple[bool, ...]) -> Any:
+def _kernel(op: Op, dtype: torch.dtype, grouped: bool, variant: tuple[bool, ...]) -> Any:
+    real = np.float64 if dtype == torch.float64 else np.float32
+    many_loc, many_l1, many_l2, interleaved = variant
     if grouped:
-        function = cpu_loops.over_groups(op, real, varying[1])
+        function = cpu_loops.over_groups(op, real, many_l1, interleaved)
     else:
-        function = cpu_loops.over_elements(op, real, *varying)
+        function = cpu_loops.over_elements(op, real, many_loc, many_l1, many_l2)
     # Numba's cache watches only the function's own file, and two processes that compile different closures
     # under one name can swap them. So each closure gets a name of its own, which covers the other sources.
     stamp = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (rules, table)))
-    flags = "".join(str(int(flag)) for flag in (grouped, *varying))
+    flags = "".join(str(int(flag)) for flag in (grouped, *variant))
     function.__qualname__ = f"{op.name}_{real.__name__}_{flags}_{stamp:x}"
     signature = numba.void(numba.int64)
     try:

@@ -111,7 +111,7 @@ def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: boo
                         l2 = gain2 * l2s[i]
                     d = w[i] - loc
                     if value:
-                        total = plus(total, rules.value(d, l1, l2))
+                        total = plus(total, rules.value(d, l1, l2 * real(0.5)))
                     if slope:
                         grad[i] = scale * rules.slope(d, l1, l2)
                     if decay:
@@ -121,25 +121,26 @@ def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: boo
                         pull[i] = mean = rules.average(pull[i], smooth, share, scale)
                         grad[i], side[i] = rules.steer(smooth, d, mean, l1, scale)
                     if settle:
-                        w[i] = rules.settle(w[i], loc, side[i])
+                        w[i] = rules.settle(w[i], loc, real(side[i]))
             numbers[3 + ticket] = total
 
     return kernel
 
 
-def over_groups(op: Op, real: Any, many_l1: bool) -> Any:
-    """Sweep a tile of neighbouring groups twice: for its sums, then to apply what follows from them.
+def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
+    """Sweep groups twice while they are in the cache: for their sums, then to apply what follows from those.
 
-    Memory is (outer, groups, inner). Sums and factors are kept per column of the tile, so the innermost loops
-    run over consecutive addresses whichever dimension holds the groups.
+    Memory is (outer, groups, inner). Where ``inner`` is short, neighbouring groups are swept as one tile, with
+    sums and factors kept per column. Either way the innermost loops run over many consecutive addresses.
     """
     value, slope, _, steer, settle = (op == each for each in Op)
 
     def kernel(address: int) -> None:
         job = at(address, np.int64)
         numbers = at(job[4], np.float64)
-        gain, scale = real(numbers[0]), real(numbers[2])
-        x, y, z = scratch(real), scratch(real), scratch(real)
+        gain, scale, zero = real(numbers[0]), real(numbers[2]), real(0)
+        if tiled:
+            x, y, z = scratch(real), scratch(real), scratch(real)
         for _ in range(job[1]):
             ticket, total = take_ticket(job), 0.0
             if ticket >= job[1]:
@@ -157,60 +158,59 @@ def over_groups(op: Op, real: Any, many_l1: bool) -> Any:
                     peak, root = at(row[PEAK], real), real(math.sqrt(size / groups))
                 if settle and ticket == 0:
                     at(row[AGE], real)[0] = rules.older(at(row[AGE], real)[0])
-                start, stop = part(job, ticket, index, size, groups)
-                width = inner if inner < TILE else TILE
-                while start < stop:
-                    count = TILE // width if TILE // width < stop - start else stop - start
-                    for j in range(count * width):
-                        x[j] = y[j] = 0
+                first, stop = part(job, ticket, index, size, groups)
+                step = TILE // inner if tiled else 1
+                for start in range(first, stop, step):
+                    count = step if step < stop - start else stop - start
+                    own = pulled = out = back = code = zero
+                    if tiled:
+                        for j in range(count * inner):
+                            x[j] = y[j] = 0
                     for line in range(start * inner, size, groups * inner):
-                        for first in range(line, line + count * inner, TILE):
-                            for j in range(columns(line + count * inner - first)):
-                                i = first + j
-                                if settle:
-                                    x[j] += w[i] * side[i]
-                                else:
-                                    x[j] += w[i] * w[i]
-                                if steer:
-                                    pull[i] = mean = rules.average(pull[i], grad[i], share, scale)
-                                    y[j] += mean * mean
-                    writes = not (value or settle)
+                        for j in range(count * inner):
+                            i = line + j
+                            term, mean = w[i] * (real(side[i]) if settle else w[i]), zero
+                            if steer:
+                                pull[i] = mean = rules.average(pull[i], grad[i], share, scale)
+                            if tiled:
+                                x[j] += term
+                                y[j] += mean * mean
+                            else:
+                                own, pulled = plus(own, term), plus(pulled, mean * mean)
+                    writes = slope or steer
                     for k in range(count):
-                        first_sum = second_sum = out = back = code = real(0)
-                        for j in range(k * width, (k + 1) * width):
-                            first_sum, second_sum = plus(first_sum, x[j]), plus(second_sum, y[j])
+                        if tiled:
+                            own = pulled = zero
+                            for j in range(k * inner, (k + 1) * inner):
+                                own, pulled = own + x[j], pulled + y[j]
                         l1 = gain * at(row[L1], real)[start + k if many_l1 else 0]
                         if value:
-                            total += l1 * math.sqrt(first_sum)
+                            total += l1 * math.sqrt(own)
                         if slope:
-                            out = scale * real(rules.group_slope(math.sqrt(first_sum), l1))
+                            out = scale * real(rules.group_slope(math.sqrt(own), l1))
                         if steer:
                             out, back, code, peak[start + k] = rules.group_factors(
-                                math.sqrt(first_sum), math.sqrt(second_sum), peak[start + k], l1, root
+                                math.sqrt(own), math.sqrt(pulled), peak[start + k], l1, root
                             )
-                        if settle and rules.group_crossed(first_sum, l1):
-                            out, writes = real(1), True
-                        if not value:
-                            for j in range(k * width, (k + 1) * width):
+                        if settle:
+                            out = real(rules.group_crossed(own, l1))
+                            writes |= out > 0
+                        if tiled:
+                            for j in range(k * inner, (k + 1) * inner):
                                 x[j], y[j], z[j] = out, back, code
                     for line in range(start * inner, size if writes else 0, groups * inner):
-                        for first in range(line, line + count * inner, TILE):
-                            for j in range(columns(line + count * inner - first)):
-                                i = first + j
-                                if slope:
-                                    grad[i] = x[j] * w[i]
-                                if steer:
-                                    grad[i], side[i] = rules.group_steer(
-                                        grad[i], w[i], pull[i], x[j], y[j], z[j], scale
-                                    )
-                                if settle:
-                                    w[i] = select(x[j] > 0, 0, w[i])
-                    start += count
+                        for j in range(count * inner):
+                            i = line + j
+                            if tiled:
+                                out, back, code = x[j], y[j], z[j]
+                            if slope:
+                                grad[i] = out * w[i]
+                            if steer:
+                                grad[i], side[i] = rules.group_steer(
+                                    grad[i], w[i], pull[i], out, back, code, scale
+                                )
+                            if settle:
+                                w[i] = select(out > 0, 0, w[i])
             numbers[3 + ticket] = total
 
     return kernel
-
-
-@register_jitable
-def columns(left: int) -> int:
-    return left if left < TILE else TILE

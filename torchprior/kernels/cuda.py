@@ -80,7 +80,7 @@ def _kernel(  # type: ignore[no-untyped-def]
         l1 = tl.load(numbers) * _operand(row + column.L1, WIDE, i, live, MANY_L1)
         l2 = tl.load(numbers + 1) * _operand(row + column.L2, WIDE, i, live, MANY_L2)
         if OP == "VALUE":
-            tl.store(results + program, tl.sum(tl.where(live, rules.value(d, l1, l2), 0)))
+            tl.store(results + program, tl.sum(tl.where(live, rules.value(d, l1, l2 / 2), 0)))
         elif OP == "SLOPE":
             tl.store(grad_at, scale * rules.slope(d, l1, l2), live)
         else:
@@ -136,6 +136,6 @@ class TritonBatch(table.TableBatch):
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             _kernel[(len(self._blocks),)](
                 *(self.table, self._blocks, grads, numbers, results),
-                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.varying),
+                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.variant[:3]),
             )
         return results.sum() if op == Op.VALUE else 0.0

@@ -164,7 +164,7 @@ class _Bucket:
             return 0.0
         d, l1, l2 = w - loc, self["l1"] * self.call.gains[0], self["l2"] * self.call.gains[1]
         if op == Op.VALUE:
-            return rules.value(d, l1, l2).sum()
+            return rules.value(d, l1, l2 / 2).sum()
         if op == Op.SLOPE:
             self["grad"] = scale * rules.slope(d, l1, l2)
             return 0.0

@@ -27,8 +27,8 @@ def clamp(x: Number, bound: Number) -> Number:
     return where(x > bound, bound, where(x < -bound, -bound, x))
 
 
-def value(d: Number, l1: Number, l2: Number) -> Number:
-    return l1 * abs(d) + 0.5 * l2 * d * d
+def value(d: Number, l1: Number, half_l2: Number) -> Number:
+    return l1 * abs(d) + half_l2 * d * d
 
 
 def slope(d: Number, l1: Number, l2: Number) -> Number:
@@ -65,7 +65,7 @@ def steer(grad: Number, d: Number, pull: Number, l1: Number, scale: Number) -> N
 
 def crossed(along: Number) -> Number:
     """Say whether a step crossed ``loc``, given the new distance times the side. Never for NaN or infinity."""
-    return (along <= 0) & (along > -INF)
+    return along <= along - along  # The right side is 0 for a finite number, and NaN otherwise.
 
 
 def settle(w: Number, loc: Number, side: Number) -> Number:

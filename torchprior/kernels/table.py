@@ -12,11 +12,14 @@ from torchprior.kernels.batch import Batch, Call, Op, Operands, laid_out_like
 # The columns. LOC, L1 and L2 address one number, or a tensor laid out as the weights (or the groups) are.
 WEIGHT, SIZE, LOC, L1, L2, PULL, SIDE, AGE, PEAK, GROUPS, INNER = range(11)
 COLUMNS = 11
+SHORT = 128  # Groups whose stretches of memory are shorter than this count as interleaved.
 
 
-def varying(item: Operands) -> tuple[bool, ...]:
-    """Say which of ``loc``, ``l1`` and ``l2`` are tensors. Kernels are specialised on that."""
-    return tuple(isinstance(value, Tensor) for value in (item.loc, item.l1, item.l2))
+def variant(item: Operands) -> tuple[bool, ...]:
+    """Return what kernels are specialised on: which of loc, l1 and l2 are tensors, and whether groups interleave."""
+    groups, inner = (0, 0) if item.dim is None else _groups(item.weight, item.dim)
+    interleaved = inner < SHORT and 0 < groups * inner < item.weight.numel()
+    return *(isinstance(value, Tensor) for value in (item.loc, item.l1, item.l2)), interleaved
 
 
 class TableBatch(Batch):
@@ -24,7 +27,7 @@ class TableBatch(Batch):
 
     def __init__(self, items: Sequence[Operands]) -> None:
         super().__init__(items)
-        self.varying = varying(items[0])
+        self.variant = variant(items[0])
         self._kept: list[Tensor] = []
         values = zip(
             self._addresses([item.loc for item in items], self.dtype),

@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/torchprior compare
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 lint: $(READY)
 	$(BIN)/ruff check .

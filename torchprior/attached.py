@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.nn.parameter import is_lazy
 
 from torchprior import sharding
 from torchprior.catalogue import Catalogue, Entry
@@ -95,7 +94,7 @@ class Attached:
         self.check_model()
         terms = [term for term in self.terms if term.param.requires_grad]
         for term in terms:
-            if is_lazy(term.param):
+            if isinstance(term.param, nn.UninitializedParameter):  # torch.compile cannot trace is_lazy.
                 raise RuntimeError(
                     f"{term.name!r} is lazy and has no values yet. Run one forward pass first."
                 )

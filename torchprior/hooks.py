@@ -26,7 +26,8 @@ class Hooks:
         self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
         self._depth = 0  # how many calls of step() are open
         self._applied: list[Stepper] | None = None
-        self._mark: tuple[weakref.ref[Tensor], int] | None = None  # a gradient that holds the priors'
+        # One parameter, with its gradient and that gradient's version just after the priors' were added.
+        self._mark: tuple[Tensor, weakref.ref[Tensor], int] | None = None
         # The kernels work on raw memory, which torch.compile(optimizer.step) must not try to trace.
         self._apply_in_closure = torch.compiler.disable(self._apply)
         self.handles = [
@@ -40,44 +41,45 @@ class Hooks:
         self._depth = _open_steps(optimizer) if retry else 1
         if self._depth > 1:
             return None
-        if retry and self._applied is not None and self._unchanged():
-            return None
         self._applied = None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._apply(optimizer)
+            self._apply(optimizer, retry)
             return None
 
         # Lightning runs backward inside the closure, so there are no gradients yet.
         def with_priors() -> Any:
             loss = closure() if self._evaluate is None else self._evaluate(closure)
-            self._apply_in_closure(optimizer)
+            self._apply_in_closure(optimizer, retry)
             return loss
 
         if len(args) > 1:
             return (args[0], with_priors, *args[2:]), kwargs
         return args, {**kwargs, "closure": with_priors}
 
-    def _apply(self, optimizer: Optimizer) -> None:
-        if self._unchanged():
-            warnings.warn(
-                "optimizer.step() ran again on gradients that already hold the bound priors', so they count "
-                "twice. Compute the gradients anew before each step.",
-                stacklevel=1,
-            )
+    def _apply(self, optimizer: Optimizer, retry: bool) -> None:
+        steppers = self._steppers()
+        if self._mark is not None:
+            param, reference, version = self._mark
+            if (grad := param.grad) is not None and grad is reference() and grad._version == version:
+                if retry:  # The weights have not moved, so the gradients are right as they are.
+                    self._applied = steppers
+                    return
+                warnings.warn(
+                    "optimizer.step() ran again on gradients that already hold the bound priors', so they "
+                    "count twice. Compute the gradients anew before each step.",
+                    stacklevel=1,
+                )
         # GradScaler sets these for a fused optimizer, which unscales and skips by itself.
         scale, skip = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         skip = torch.as_tensor(skip).reshape(()) if skip is not None else None
-        steppers, self._mark = self._steppers(), None
+        self._mark = None
         for stepper in steppers:
-            for grad in stepper.before(scale, skip):
-                if grad is not None:
-                    self._mark = weakref.ref(grad), grad._version
+            for param in stepper.before(scale, skip):
+                if (grad := param.grad) is not None:
+                    self._mark = param, weakref.ref(grad), grad._version
                     break
         self._applied = steppers
-
-    def _unchanged(self) -> bool:
-        return self._mark is not None and getattr(self._mark[0](), "_version", None) == self._mark[1]
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
         self._depth = _open_steps(optimizer) - 1 if self._depth > 1 else 0

@@ -27,8 +27,8 @@ class Stepper:
         self._gradients = Gradients(Plan(self.attached, self.terms, remember=True), self.neighbours)
         return self._gradients
 
-    def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> list[Tensor | None]:
-        """Add the priors' gradients, and return the gradients."""
+    def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
+        """Add the priors' gradients, and return the parameters that they are for."""
         gains, self._pending = self.attached.gains, None
         if gains == (0, 0):
             return []
@@ -50,7 +50,7 @@ class Stepper:
         if len(grads) > plan.others.start and gains[1]:
             rows = plan.others
             _add_densities(plan.terms[rows], plan.weights[rows], grads[rows], gains[1] * scale)
-        return grads
+        return plan.params
 
     def after(self) -> None:
         """Put at ``loc`` the weights that the update should not have moved off it, or moved across it."""

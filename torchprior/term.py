@@ -59,7 +59,7 @@ class Term:
                 raise ValueError(
                     f"The {field} of {self.name!r} is not sharded as it is. Give the whole tensor."
                 )
-            if isinstance(value, float) and not abs(value) <= torch.finfo(wide_dtype(param.dtype)).max:
+            if _largest(value) > torch.finfo(wide_dtype(param.dtype)).max:
                 raise ValueError(
                     f"{self.prior!r} overflows {param.dtype} on {self.name!r}. Use a milder prior."
                 )
@@ -153,6 +153,7 @@ class Term:
         return distance(sharding.local(self.param).detach(), self.placed().loc)
 
     def operands(self, remember: bool) -> Operands:
+        refuse_unsupported(self.name, self.param)
         w = sharding.local(self.param).detach()
         loc, _, l2, dim, _ = self.placed()
         memory = self.remembered() if remember and self.sparse else None
@@ -187,6 +188,12 @@ class Term:
                 None if peak is None else peak.to(w.device, wide),
             )
         return self.memory
+
+
+def _largest(value: Any) -> float:
+    if isinstance(value, Tensor):
+        return value.abs().max().item() if value.numel() and not sharding.is_sharded(value) else 0.0
+    return abs(value or 0.0)
 
 
 def refuse_unsupported(name: str, param: Tensor) -> None:

@@ -1,0 +1,213 @@
+"""Memory, threads, caches and launches."""
+
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import pytest
+import torch
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchprior import GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
+from torchprior.kernels import eager
+
+PRIORS = [GaussianPrior(strength=0.1), LaplacePrior(strength=0.1), GroupLaplacePrior(strength=0.1)]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+class Idle(torch.optim.Optimizer):
+    def step(self):
+        pass
+
+
+def stepper(prior, shapes, device="cpu"):
+    model = nn.ParameterList(torch.randn(shape, device=device) for shape in shapes)
+    optimizer, priors = Idle(model.parameters(), {}), attach(model, prior)
+    priors.bind(optimizer)
+    for param in model:
+        param.grad = torch.zeros_like(param)
+
+    def step():
+        torch.autograd.graph.increment_version([param.grad for param in model])
+        optimizer.step()
+
+    return model, step
+
+
+def allocations(run):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as found:
+        run()
+    return [event.nbytes() for event in found.profiler.kineto_results.events() if event.name() == "[memory]"]
+
+
+@pytest.mark.parametrize(("prior", "kept"), zip(PRIORS, [0, 5, 5], strict=True), ids=repr)
+def test_a_step_allocates_no_tensor_and_the_state_is_small(prior, kept):
+    _, step = stepper(prior, [(500, 2000)])
+    assert sum(allocations(step)) <= kept * 10**6 + 500 * 4 + 200  # and a number per group, and the table
+    assert not allocations(step)
+    tracemalloc.start()
+    step()
+    assert tracemalloc.get_traced_memory()[1] < 10_000
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize("prior", PRIORS, ids=repr)
+def test_torch_ops_make_no_model_sized_temporary(monkeypatch, prior):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", "eager")
+    _, step = stepper(prior, [(500, 2000)])
+    step()
+    assert max(allocations(step), default=0) <= 2 * 8 * eager.BUCKET["cpu"]
+
+
+@pytest.mark.parametrize("prior", PRIORS[:2], ids=repr)
+def test_torch_ops_cover_many_tensors_at_once(monkeypatch, prior):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", "eager")
+
+    def count(tensors):
+        calls = []
+
+        class Counter(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                calls.append(not func.is_view)
+                return func(*args, **kwargs or {})
+
+        _, step = stepper(prior, [(3, 3)] * tensors)
+        step()
+        with Counter():
+            step()
+        return sum(calls)
+
+    assert count(200) == count(5)
+
+
+def test_tensor_values_layouts_and_float64_stay_compiled():
+    model = nn.Conv2d(3, 4, 2).double().to(memory_format=torch.channels_last)
+    priors = attach(model, LaplacePrior(strength=torch.rand(1), loc=model.state_dict()))
+    priors.penalty()
+    assert [type(batch).__name__ for batch, _, _ in priors._penalty._plan.batches] == ["NumbaBatch"]
+
+
+def test_kernels_bump_the_version_of_what_they_write():
+    model, step = stepper(PRIORS[1], [(3, 3)])
+    before = model[0]._version, model[0].grad._version
+    step()
+    assert model[0]._version > before[0] and model[0].grad._version > before[1] + 1
+
+
+def test_gradient_memory_is_reused_only_once_it_is_free():
+    model = nn.ParameterList([torch.randn(1100, 1000).T])
+    priors = attach(model, GaussianPrior(strength=1))
+
+    def gradient(factor):
+        return torch.autograd.grad(factor * priors.penalty(), model[0])[0]
+
+    view = gradient(2)[3:5].detach()
+    second = gradient(3)
+    address = second.data_ptr()
+    assert torch.equal(view, 2 * model[0][3:5]) and torch.equal(second, 3 * model[0])
+    del second
+    assert gradient(4).data_ptr() == address
+
+
+def test_penalty_from_several_threads():
+    priors = attach(nn.ParameterList([torch.randn(300, 300)]), PRIORS[1])
+    expected, found = priors.penalty().item(), []
+    threads = [
+        threading.Thread(target=lambda: found.extend(priors.penalty().item() for _ in range(200)))
+        for _ in "ab"
+    ]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert found == pytest.approx([expected] * 400)
+
+
+def run(code, **environment):
+    environment = {name: value for name, value in (os.environ | environment).items() if value is not None}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+PENALTY = """
+import os, torch, torchprior
+model = torch.nn.ParameterList([torch.ones(1000, 1000)])
+priors = torchprior.attach(model, torchprior.GaussianPrior(strength=2))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_kernels_use_torchs_threads_and_survive_a_fork():
+    code = """
+def threads(): return len(os.listdir("/proc/self/task"))
+priors.penalty()
+for count in (1, 3):
+    torch.set_num_threads(count)
+    model[0].detach().mul(1)
+    before = threads()
+    print(priors.penalty().item(), threads() - before)
+class Data(list):
+    def __getitem__(self, index): return priors.penalty().item()
+print(*(x.item() for x in torch.utils.data.DataLoader(Data([0, 0]), num_workers=1, multiprocessing_context="fork")))
+print(priors.penalty().item())
+"""
+    assert list(map(float, run(PENALTY + code))) == [1e6, 0, 1e6, 0, 1e6, 1e6, 1e6]
+
+
+def test_no_writable_cache_and_no_compiler():
+    # This locator declines every file that is not a notebook cell, as all locators do on a read-only system.
+    environment = {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator", "PATH": ""}
+    assert run(PENALTY + "print(priors.penalty().item())", **environment) == ["1000000.0"]
+
+
+def test_an_unknown_back_end_is_refused(monkeypatch):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", "numpy")
+    with pytest.raises(ValueError, match="'eager', 'triton' or unset"):
+        attach(nn.Linear(1, 1), PRIORS[0]).penalty()
+
+
+def test_the_triton_kernel_compiles_for_a_gpu(tmp_path):
+    pytest.importorskip("triton")
+    code = """
+import triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from torchprior.kernels import batch, cuda
+for op in batch.Op:
+    fixed = dict(OP=op.name, REAL=tl.bfloat16, WIDE=tl.float32, BLOCK=cuda.BLOCK, MANY_LOC=1, MANY_L1=0, MANY_L2=0)
+    types = dict(rows="*i64", blocks="*i64", grads="*i64", numbers="*fp32", results="*fp32")
+    source = triton.compiler.ASTSource(cuda._kernel, types | dict.fromkeys(fixed, "constexpr"), fixed)
+    print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]) > 0)
+"""
+    assert run(code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path)) == ["True"] * 5
+
+
+@needs_gpu
+@pytest.mark.parametrize("back_end", ["", "triton"])
+@pytest.mark.parametrize("prior", PRIORS, ids=repr)
+def test_a_gpu_step_does_not_wait_for_the_device(monkeypatch, back_end, prior):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)
+    _, step = stepper(prior, [(30, 30)] * 20, "cuda")
+    step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        step()
+
+
+@needs_gpu
+@pytest.mark.parametrize(("prior", "launches"), zip(PRIORS, [1, 2], strict=False), ids=repr)
+def test_triton_launches_once_before_and_once_after(monkeypatch, prior, launches):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", "triton")
+    _, step = stepper(prior, [(30, 30)] * 300, "cuda")
+    step()
+    with profile(activities=[ProfilerActivity.CUDA]) as found:
+        step()
+        torch.cuda.synchronize()
+    assert sum(event.name == "_kernel" for event in found.events()) == launches

@@ -1,0 +1,204 @@
+"""The cases that ``test_distributed`` runs on two gloo ranks. Each raises if its rank sees something wrong."""
+
+import copy
+import json
+import sys
+import traceback
+from datetime import timedelta
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import distributions, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.problems import assert_same_weights, batches, flat, train
+from torchprior import WEIGHTS, ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
+
+DATA = batches(20)
+
+
+def network(seed=0):
+    """Split over two ranks, its first layer has uneven shards and its second an empty one."""
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 1), nn.Tanh(), nn.Linear(1, 3)).double()
+
+
+def mine(data):
+    return [(x.chunk(2)[dist.get_rank()], y.chunk(2)[dist.get_rank()]) for x, y in data]
+
+
+def sharded(model, shape=(2,)):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def whole(tensor):
+    if not hasattr(tensor, "to_local"):
+        return tensor.detach()
+    if tensor.device_mesh.shape[-1] == 1:
+        return tensor.to_local().detach()
+    parts = [None, None]
+    dist.all_gather_object(parts, tensor.to_local().detach())
+    return torch.cat(parts)
+
+
+def gathered(model):
+    return torch.cat([whole(param).flatten() for param in model.parameters()])
+
+
+def elastic(model):
+    loc = model.state_dict()
+    strength = {
+        name: torch.linspace(0.005, 0.05, p.numel()).view(p.shape) for name, p in network().named_parameters()
+    }
+    return ElasticNetPrior(LaplacePrior(strength=strength, loc=loc), GaussianPrior(strength=0.01, loc=loc))
+
+
+PRIORS = {
+    "gaussian": lambda _: GaussianPrior(strength=0.05),
+    "elastic": elastic,
+    "rows": lambda _: GroupLaplacePrior(strength=0.1),
+    "student": lambda _: distributions.StudentT(3.0, 0.0, 0.5),
+}
+ADAM = partial(torch.optim.Adam, lr=0.05)
+ENGINES = {
+    "one process": (lambda model: model, ADAM),
+    "DDP": (DistributedDataParallel, ADAM),
+    "DDP with bucket views": (partial(DistributedDataParallel, gradient_as_bucket_view=True), ADAM),
+    "ZeRO": (
+        DistributedDataParallel,
+        partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adam, lr=0.05),
+    ),
+    "FSDP2": (sharded, ADAM),
+    "FSDP2 replicas": (partial(sharded, shape=(2, 1)), ADAM),
+}
+
+
+def build(engine, prior, way, seed=0):
+    wrap, make = ENGINES[engine]
+    model = wrap(network(seed))
+    optimizer, priors = make(model.parameters()), attach(model, PRIORS[prior](model), dataset_size=100)
+    if way == "bind":
+        priors.bind(optimizer)
+    return model, optimizer, priors
+
+
+def fit(model, optimizer, priors, data):
+    for x, y in data:
+        optimizer.zero_grad()
+        (nn.functional.mse_loss(model(x), y) + priors.penalty()).backward()
+        optimizer.step()
+
+
+def equals_one_process(engine, prior, way):
+    model, _, priors = ours = build(engine, prior, way)
+    twin, _, reference = theirs = build("one process", prior, way)
+    fit(*ours, mine(DATA))
+    fit(*theirs, DATA)
+    assert_same_weights(gathered(model), flat(twin))
+    with torch.no_grad():
+        model(DATA[0][0])  # FSDP2 now leaves gathered stand-ins in the root module.
+    torch.testing.assert_close(priors.penalty(), reference.penalty())
+    torch.testing.assert_close(priors.log_prob(), reference.log_prob())
+    assert priors.sparsity() == reference.sparsity() and priors.summary() == reference.summary()
+    assert (priors.sparsity() > 0) == (way == "bind" and prior in ("elastic", "rows"))
+    assert all(torch.equal(whole(mask), reference.masks()[name]) for name, mask in priors.masks().items())
+
+
+def resumes(engine, prior, folder):
+    model, optimizer, priors = first = build(engine, prior, "bind")
+    fit(*first, mine(DATA[:10]))
+    new, new_optimizer, new_priors = second = build(engine, prior, "bind", seed=1)
+    if engine == "FSDP2":
+        dcp.save(priors.state_dict(), checkpoint_id=folder / prior)
+        state = new_priors.state_dict()
+        dcp.load(state, checkpoint_id=folder / prior)
+    else:
+        if dist.get_rank() == 0:
+            torch.save(priors.state_dict(), folder / "priors.pt")
+        dist.barrier()
+        state = torch.load(folder / "priors.pt", weights_only=True)
+    new_priors.load_state_dict(state)
+    new.load_state_dict(model.state_dict())
+    inner, new_inner = (getattr(each, "optim", each) for each in (optimizer, new_optimizer))
+    new_inner.load_state_dict(copy.deepcopy(inner.state_dict()))
+    fit(*first, mine(DATA[10:]))
+    fit(*second, mine(DATA[10:]))
+    assert torch.equal(gathered(new), gathered(model))
+
+
+def loads_a_whole_state_into_shards(_):
+    twin, _, reference = theirs = build("one process", "elastic", "bind", seed=1)
+    fit(*theirs, DATA)
+    model = network()
+    model.load_state_dict(twin.state_dict())
+    priors = attach(sharded(model), elastic(model))
+    priors.load_state_dict(reference.state_dict())
+    assert priors.sparsity() == reference.sparsity() > 0
+    pulls = (each.state_dict()["parameters"]["0.weight"]["pull"] for each in (priors, reference))
+    assert torch.equal(*map(whole, pulls))
+
+
+def unused_parameters(_):
+    model = network()
+    model[1].spare = nn.Parameter(torch.ones(2).double())
+    wrapped = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer, twin = ADAM(model.parameters()), network()
+    attach(wrapped, GaussianPrior(strength=0.05)).bind(optimizer)
+    train(wrapped, optimizer, mine(DATA))
+    train(twin, ADAM(twin.parameters(), weight_decay=0.05), DATA)
+    assert_same_weights(model[0].weight, twin[0].weight)
+    assert model[1].spare.tolist() == [1, 1]
+
+
+def refusals(_):
+    with pytest.raises(ValueError, match="cross the shards of '0.weight'"):
+        attach(sharded(network()), GroupLaplacePrior(strength=1, dim=1), on=WEIGHTS)
+    with pytest.raises(ValueError, match="other shards"):
+        attach(sharded(network()), distributions.Normal(torch.zeros(5), 1), on="0.bias", dataset_size=9)
+    early = attach(model := network(), GaussianPrior(strength=1))
+    sharded(model)
+    with pytest.raises(RuntimeError, match="replaced.*fully_shard"):
+        early.penalty()
+    for original in (False, True):
+        early = attach(model := network(), GaussianPrior(strength=1), on="*.bias")
+        wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=original)
+        for use in (early.penalty, partial(attach, wrapped, GaussianPrior(strength=1))):
+            with pytest.raises(ValueError, match="FSDP1"):
+                use()
+
+
+CASES = {
+    f"{engine}, {prior}, {way}": lambda _, case=(engine, prior, way): equals_one_process(*case)
+    for engine, prior, way in product(list(ENGINES)[1:], PRIORS, ["penalty", "bind"])
+}
+CASES |= {
+    f"{engine} resumes, {prior}": partial(resumes, engine, prior)
+    for engine, prior in product(["DDP", "ZeRO", "FSDP2"], ["elastic", "rows"])
+}
+CASES |= {case.__name__: case for case in (loads_a_whole_state_into_shards, unused_parameters, refusals)}
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=40))
+    outcomes = {}
+    for name, case in CASES.items():
+        try:
+            case(folder)
+            outcomes[name] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+        dist.barrier()
+    dist.destroy_process_group()

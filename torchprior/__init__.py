@@ -7,6 +7,8 @@ from torchprior.priors.gaussian import GaussianPrior
 from torchprior.priors.group_laplace import GroupLaplacePrior
 from torchprior.priors.laplace import LaplacePrior
 from torchprior.selection import WEIGHTS
+from torchprior.tuning.evidence import EvidenceTuner
+from torchprior.tuning.sparsity import SparsityTuner
 from torchprior.weight_decay import from_optimizer
 
 __version__ = "0.1.0"
@@ -14,11 +16,13 @@ __version__ = "0.1.0"
 __all__ = [
     "WEIGHTS",
     "ElasticNetPrior",
+    "EvidenceTuner",
     "GaussianPrior",
     "GroupLaplacePrior",
     "LaplacePrior",
     "Prior",
     "Priors",
+    "SparsityTuner",
     "attach",
     "from_optimizer",
 ]

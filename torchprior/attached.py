@@ -24,18 +24,12 @@ class Attached:
                 f"Priors attach to an nn.Module, got {type(model).__name__}. Pass the model, and choose its "
                 "parameters with on=. Loose parameters can go in an nn.ParameterList."
             )
-        if dataset_size is not None and not (
-            is_number(dataset_size, 1) and dataset_size == int(dataset_size)
-        ):
-            raise ValueError(
-                f"dataset_size must be a whole number above 0, such as len(train_set), got {dataset_size!r}."
-            )
         if mse_noise is not None and not (is_number(mse_noise, 0) and mse_noise > 0):
             raise ValueError(
                 f"mse_noise is a standard deviation: a finite number above 0, got {mse_noise!r}."
             )
         self.model = model
-        self.dataset_size = None if dataset_size is None else int(dataset_size)
+        self.dataset_size = None if dataset_size is None else whole_number("dataset_size", dataset_size)
         self.mse_noise = None if mse_noise is None else float(mse_noise)
         self.terms: list[Term] = []
         self.multiplier = 1.0
@@ -134,3 +128,9 @@ def _is_gathered(held: Any, now: Any) -> bool:
 
 def is_number(value: Any, lowest: float) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and lowest <= float(value) < math.inf
+
+
+def whole_number(name: str, value: Any) -> int:
+    if not (is_number(value, 1) and value == int(value)):
+        raise ValueError(f"{name} must be a whole number above 0, got {value!r}.")
+    return int(value)

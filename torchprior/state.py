@@ -1,6 +1,6 @@
 """Saving and loading what a resumed run needs, as plain data that ``weights_only=True`` accepts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ FORMAT = 1
 _SETTINGS = ("dataset_size", "mse_noise", "multiplier", "smooth_multiplier")
 
 
-def check_format(state: Any, kind: str) -> None:
+def check_format(state: Any, kind: str, keys: Sequence[str]) -> None:
     """Refuse anything but a state that ``kind`` wrote, in a format that this release reads."""
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise ValueError(f"This is not the state of a {kind}. Pass what {kind}.state_dict() returned.")
@@ -27,6 +27,12 @@ def check_format(state: Any, kind: str) -> None:
         raise ValueError(
             f"This state has format {state.get('format')!r}, and this release reads {FORMAT}. Upgrade torchprior."
         )
+    if missing := [key for key in keys if key not in state]:
+        raise _incomplete(missing[0])
+
+
+def _incomplete(key: str) -> ValueError:
+    return ValueError(f"This state is incomplete: it has no {key!r}. Nothing was loaded.")
 
 
 def save(attached: Attached) -> dict[str, Any]:
@@ -63,20 +69,19 @@ def _save_term(term: Term) -> dict[str, Any]:
 
 def load(attached: Attached, state: Mapping[str, Any]) -> None:
     """Check and convert all of ``state``, and only then change anything."""
-    check_format(state, "Priors")
+    check_format(state, "Priors", ("parameters", *_SETTINGS))
     attached.check_model()
+    saved = state["parameters"]
+    if odd := sorted(saved.keys() ^ {term.name for term in attached.terms}):
+        where = "only in the state" if odd[0] in saved else "here but not in the state"
+        raise _foreign(f"{odd[0]!r} has a prior {where}")
     try:
-        saved = state["parameters"]
-        if odd := sorted(saved.keys() ^ {term.name for term in attached.terms}):
-            where = "only in the state" if odd[0] in saved else "here but not in the state"
-            raise _foreign(f"{odd[0]!r} has a prior {where}")
         loaded = [_load_term(term, saved[term.name]) for term in attached.terms]
-        settings = {name: state[name] for name in _SETTINGS}
     except KeyError as error:
-        raise ValueError(f"This state is incomplete: it has no {error}. Nothing was loaded.") from None
+        raise _incomplete(error.args[0]) from None
     for term, parts in zip(attached.terms, loaded, strict=True):
         term.strengths, term.factor, term.memory = parts
-    vars(attached).update(settings)
+    vars(attached).update({name: state[name] for name in _SETTINGS})
     attached.revision += 1
 
 

@@ -20,7 +20,17 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.problems import assert_same_weights, batches, flat, train
-from torchprior import WEIGHTS, ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
+from torchprior import (
+    WEIGHTS,
+    ElasticNetPrior,
+    EvidenceTuner,
+    GaussianPrior,
+    GroupLaplacePrior,
+    LaplacePrior,
+    SparsityTuner,
+    attach,
+)
+from torchprior.tuning import ranks
 
 DATA = batches(20)
 
@@ -86,7 +96,7 @@ ENGINES = {
 def build(engine, prior, way, seed=0):
     wrap, make = ENGINES[engine]
     model = wrap(network(seed))
-    optimizer, priors = make(model.parameters()), attach(model, PRIORS[prior](model), dataset_size=100)
+    optimizer, priors = make(model.parameters()), attach(model, PRIORS[prior](model), dataset_size=480)
     if way == "bind":
         priors.bind(optimizer)
     return model, optimizer, priors
@@ -160,7 +170,56 @@ def unused_parameters(_):
     assert model[1].spare.tolist() == [1, 1]
 
 
+def tuners(_):
+    def run(engine, data):
+        found = []
+        for prior in ("gaussian", "rows"):
+            model, _, priors = parts = build(engine, prior, "bind")
+            if prior == "gaussian":
+                tuner = EvidenceTuner(priors, nn.MSELoss(), data, epochs=len(data))
+            else:
+                tuner = SparsityTuner(priors, 0.4, steps=len(data))
+            for batch in data:
+                fit(*parts, [batch])
+                tuner.step()
+            found.append((flat(model), tuner.history))
+        return found
+
+    found = run("DDP", mine(DATA))
+    histories = [None, None]
+    dist.all_gather_object(histories, [history for _, history in found])
+    assert histories[0] == histories[1]
+    with pytest.MonkeyPatch.context() as patch:  # The reference must not talk to the other rank.
+        patch.setattr(ranks, "count", lambda: 1)
+        expected = run("one process", DATA)
+    assert_same_weights(found[0][0], expected[0][0], 0.01)  # Lanczos stops within a tolerance.
+    assert found[0][1][-1]["strength"] == pytest.approx(expected[0][1][-1]["strength"], rel=0.01)
+    assert_same_weights(found[1][0], expected[1][0], 1e-6)
+
+
+def probes_agree_across_ranks(_):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 50), nn.Tanh(), nn.Linear(50, 3)).double()
+    priors = attach(DistributedDataParallel(model), GaussianPrior(1), on="0.*", dataset_size=480)
+    priors.add(GaussianPrior(1), on="2.*")
+    torch.manual_seed(dist.get_rank())
+    tuner = EvidenceTuner(priors, nn.MSELoss(), DATA[:7] if dist.get_rank() else DATA[7:], epochs=1)
+    tuner.step()
+    histories = [None, None]
+    dist.all_gather_object(histories, tuner.history)
+    assert histories[0] == histories[1] != []
+
+
 def refusals(_):
+    for prior, make in [
+        ("gaussian", partial(EvidenceTuner, loss_fn=nn.MSELoss(), loader=DATA, epochs=1)),
+        ("rows", partial(SparsityTuner, target=0.5, steps=9)),
+    ]:
+        with pytest.raises(ValueError, match="whole model on each rank"):
+            make(build("FSDP2", prior, "bind")[2])
+    with pytest.raises(RuntimeError, match="ranks hold different weights"):
+        priors = build("one process", "gaussian", "bind", seed=dist.get_rank())[2]
+        EvidenceTuner(priors, nn.MSELoss(), DATA, epochs=1).step()
     with pytest.raises(ValueError, match="cross the shards of '0.weight'"):
         attach(sharded(network()), GroupLaplacePrior(strength=1, dim=1), on=WEIGHTS)
     with pytest.raises(ValueError, match="other shards"):
@@ -185,7 +244,16 @@ CASES |= {
     f"{engine} resumes, {prior}": partial(resumes, engine, prior)
     for engine, prior in product(["DDP", "ZeRO", "FSDP2"], ["elastic", "rows"])
 }
-CASES |= {case.__name__: case for case in (loads_a_whole_state_into_shards, unused_parameters, refusals)}
+CASES |= {
+    case.__name__: case
+    for case in (
+        loads_a_whole_state_into_shards,
+        unused_parameters,
+        tuners,
+        probes_agree_across_ranks,
+        refusals,
+    )
+}
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])

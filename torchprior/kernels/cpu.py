@@ -17,7 +17,6 @@ from torchprior.kernels import cpu_loops, rules, table, threads
 from torchprior.kernels.batch import Call, Op, Operands
 from torchprior.kernels.table import TableBatch
 
-
 LARGE = 1 << 20  # elements in a batch
 
 

@@ -1,0 +1,1 @@
+"""The two tuners, and the curvature that one of them needs."""

@@ -1,0 +1,228 @@
+"""``SparsityTuner``: reaches a requested share of zeros in one run."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchprior.attached import is_number, whole_number
+from torchprior.attachment import Priors
+from torchprior.priors.group_laplace import rows
+from torchprior.priors.values import tensor_like
+from torchprior.state import FORMAT, check_format
+from torchprior.term import Term
+from torchprior.tuning import ranks
+
+STEER, END = 0.4, 0.8  # the shares of the steps at which steering and cutting end
+UPDATES = 150
+SLACK = 3.0  # The prior alone is steered to this many times the requested odds of a non-zero.
+START = 0.03  # the first strength, against the data's mean pull
+RISE, FALL = 0.15, 0.5  # the most by which an update moves the multiplier's logarithm
+FLOOR = 0.05  # Each matrix keeps at least this share of the requested density.
+HELD = 1e12  # a factor on the strength that no gradient overcomes
+WAITING = 1e-6  # the multiplier until a step has shown how hard the data pull
+REACH = 0.7
+GAIN = 0.3
+
+
+class SparsityTuner:
+    """Ends a run with the requested share of zeros under the sparse priors, whatever their starting strength.
+
+    For 40% of the steps it steers ``priors.multiplier`` until the prior alone has done most of the work. Up to
+    80% it also cuts the smallest weights, which the data may bring back. Then it cuts to the exact count, holds
+    those zeros for good, takes the L1 shrinkage off the other weights and restores the multiplier. Gaussian and
+    other smooth priors keep their strength throughout.
+
+    Args:
+        priors: With at least one sparse prior. They must be bound before the first step.
+        target: The share of elements, or of groups under a group prior, that end at ``loc``.
+        steps: The length of the run. Call :meth:`step` after each optimizer step, on every rank.
+
+    Attributes:
+        history: A dict per update: ``step``, ``sparsity``, ``goal`` and ``multiplier``.
+
+    Example:
+        >>> from torchprior import LaplacePrior, attach
+        >>> model, x = torch.nn.Linear(10, 1, bias=False), torch.randn(100, 10)
+        >>> optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
+        >>> priors = attach(model, LaplacePrior(strength=0.01))
+        >>> handle = priors.bind(optimizer)
+        >>> tuner = SparsityTuner(priors, 0.8, steps=200)
+        >>> for step in range(200):
+        ...     optimizer.zero_grad()
+        ...     (model(x)[:, 0] - x[:, 3] + x[:, 7]).square().mean().backward()
+        ...     optimizer.step()
+        ...     tuner.step()
+        >>> model.weight[0].nonzero().flatten()
+        tensor([3, 7])
+    """
+
+    def __init__(self, priors: Priors, target: float, *, steps: int) -> None:
+        if not (is_number(target, 0) and 0 < target < 1):
+            raise ValueError(f"target is a share between 0 and 1, such as 0.9 for 90% zeros, got {target!r}.")
+        self._priors, self._attached = priors, priors._attached
+        self._target, self._steps, self._step = float(target), whole_number("steps", steps), 0
+        self.history: list[dict[str, float]] = []
+        ranks.refuse_shards(self._attached, "SparsityTuner")
+        self._terms()
+        self._restored = self._attached.gains[1]
+        self._attached.multiplier, self._attached.smooth_multiplier = WAITING, self._restored
+        self._set_factors({})
+
+    def _terms(self) -> list[Term]:
+        """Return the terms that count, after checking that they can reach the target."""
+        terms = [term for term in self._attached.live_terms() if term.sparse and term.param.numel()]
+        if not terms:
+            raise ValueError(
+                "SparsityTuner needs a sparse prior on trainable parameters: a LaplacePrior, ElasticNetPrior or "
+                "GroupLaplacePrior."
+            )
+        total = sum(math.prod(term.unit_shape()) for term in terms)
+        least = sum(max(self._floor(term), int((_strength(term) == 0).sum())) for term in terms)
+        if total - round(self._target * total) < least:
+            raise ValueError(
+                f"A target of {self._target} is out of reach: {least} of the {total} weights or groups must stay, "
+                "to keep each layer alive or because their strength is 0. Lower it, or give them a strength."
+            )
+        return terms
+
+    def _floor(self, term: Term) -> int:
+        count = math.prod(term.unit_shape())
+        return 0 if count == 1 and term.param.ndim < 2 else math.ceil(FLOOR * (1 - self._target) * count)
+
+    def _set_factors(self, factors: Mapping[str, Tensor]) -> None:
+        for term in self._attached.terms:
+            if term.factor is not factors.get(term.name):
+                term.factor = factors.get(term.name)
+                self._attached.revision += 1
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Count an optimizer step, and update the multiplier and the zeros if it is time."""
+        if not self._priors._bindings:
+            raise RuntimeError(
+                "A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training."
+            )
+        step, end = self._step + 1, max(1, int(END * self._steps))
+        if step <= end and (step == 1 or (end - step) % max(1, end // UPDATES) == 0):
+            self._update(step, step / end)
+        self._step = step
+
+    def _update(self, step: int, progress: float) -> None:
+        attached, terms = self._attached, self._terms()
+        sizes = [_sizes(term, term.distance()) for term in terms]
+        if not all(size.isfinite().all() for size in sizes):
+            raise RuntimeError("The weights are not finite: training has diverged. Lower the learning rate.")
+        total = sum(size.numel() for size in sizes)
+        density = sum(int(size.count_nonzero()) for size in sizes) / total
+        goal, cutting = self._goal(progress)
+        if attached.multiplier == WAITING:
+            pull = sum(float(_pull(term).sum()) for term in terms)
+            attached.multiplier = START * pull / sum(float(_strength(term).sum()) for term in terms) or WAITING
+        # This bypasses the setter, which would shorten the pull's average at each of these small changes.
+        change = GAIN * math.log(max(density, 1 / total) / goal)
+        attached.multiplier *= math.exp(max(-FALL, min(change, 0 if cutting else RISE)))
+        protected = [self._protected(term, size) for term, size in zip(terms, sizes, strict=True)]
+        # The weights that keep a layer alive lose their prior once few others are left.
+        factors = {
+            term.name: (~safe).float()
+            for term, size, safe in zip(terms, sizes, protected, strict=True)
+            if size.count_nonzero() < 4 * self._floor(term)
+        }
+        if cutting:
+            cuts = _choose(terms, sizes, protected, round((1 - goal) * total))
+            for term, cut in zip(terms, cuts, strict=True):
+                term.param.copy_(torch.where(cut, tensor_like(term.placed().loc, term.param), term.param))
+            density = min(density, goal)
+        self.history.append(
+            {"step": step, "sparsity": 1 - density, "goal": 1 - goal, "multiplier": attached.multiplier}
+        )
+        if progress == 1:
+            factors = {term.name: HELD * cut.float() for term, cut in zip(terms, cuts, strict=True)}
+            attached.multiplier, attached.smooth_multiplier = self._restored or 1.0, None
+        self._set_factors(factors)
+
+    def _goal(self, progress: float) -> tuple[float, bool]:
+        """Return the density that is wanted now, and whether to cut to it."""
+        final, turn = 1 - self._target, STEER / END
+        loose = SLACK * final / (SLACK * final + self._target)
+        if progress < turn:
+            return loose + (1 - loose) * max(0, 1 - progress / turn / REACH) ** 3, False
+        return final * (loose / final) ** (((1 - progress) / (1 - turn)) ** 2), True
+
+    def _protected(self, term: Term, size: Tensor) -> Tensor:
+        """Mark what must not be cut: the largest few of the tensor, and all that have no prior."""
+        safe = torch.zeros(size.shape, dtype=torch.bool, device=size.device)
+        safe.view(-1)[size.flatten().topk(self._floor(term), sorted=False).indices] = True
+        return safe | (_strength(term) == 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return what a resumed run needs beside ``priors.state_dict()``, as plain data."""
+        return {
+            "kind": "SparsityTuner",
+            "format": FORMAT,
+            "step": self._step,
+            "restored": self._restored,
+            "multiplier": self._attached.multiplier,
+            "smooth_multiplier": self._attached.smooth_multiplier,
+            "factors": {t.name: t.factor.clone() for t in self._attached.terms if t.factor is not None},
+            "shapes": self._shapes(),
+            "history": copy.deepcopy(self.history),
+        }
+
+    def _shapes(self) -> dict[str, list[int]]:
+        return {term.name: term.unit_shape() for term in self._attached.terms if term.sparse}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over a saved state, and put the priors back as it had set them."""
+        check_format(state, "SparsityTuner", list(self.state_dict()))
+        if state["shapes"] != self._shapes():
+            raise ValueError(
+                "This state is from other sparse priors. Nothing was loaded. Attach as in the saved run."
+            )
+        self._step, self._restored, self.history = (
+            state["step"],
+            state["restored"],
+            copy.deepcopy(state["history"]),
+        )
+        self._attached.multiplier, self._attached.smooth_multiplier = (
+            state["multiplier"],
+            state["smooth_multiplier"],
+        )
+        self._set_factors({name: factor.clone() for name, factor in state["factors"].items()})
+
+
+def _sizes(term: Term, values: Tensor) -> Tensor:
+    """Return the magnitude of each element, or the root mean square of each group."""
+    if term.strengths.dim is None:
+        return values.abs()
+    return rows(values, term.strengths.dim).square().mean(1).sqrt().view(term.unit_shape())
+
+
+def _pull(term: Term) -> Tensor:
+    """Return the data's pull on each element or group, in the units of its strength."""
+    sizes = _sizes(term, term.remembered().pull)
+    return sizes * math.sqrt(term.param.numel() / sizes.numel())
+
+
+def _strength(term: Term) -> Tensor:
+    return torch.as_tensor(term.placed().l1, device=term.param.device).expand(term.unit_shape())
+
+
+def _choose(terms: list[Term], sizes: list[Tensor], protected: list[Tensor], count: int) -> list[Tensor]:
+    """Mark the ``count`` smallest of all. Among zeros, those on which the data pull least go first."""
+    device, scores = sizes[0].device, []
+    for term, size, safe in zip(terms, sizes, protected, strict=True):
+        score = torch.where(size > 0, size, -1 / _pull(term)).masked_fill(safe, math.inf)
+        scores.append(score.flatten().to(device))
+    flat = torch.cat(scores)
+    bar = flat.kthvalue(count).values if count else -math.inf
+    cut, tied = flat < bar, flat == bar
+    cut |= tied & (tied.cumsum(0) <= count - cut.sum())
+    return [
+        part.view(size.shape).to(size.device)
+        for part, size in zip(cut.split(list(map(len, scores))), sizes, strict=True)
+    ]

@@ -19,9 +19,7 @@ def test_the_model_is_untouched():
     model = mlp()
     before = pickle.dumps([(type(m), sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()])
     attach(model, UNIT).penalty().backward()
-    assert (
-        pickle.dumps([(type(m), sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()]) == before
-    )
+    assert pickle.dumps([(type(m), sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()]) == before
     assert list(model.state_dict()) == list(mlp().state_dict()) and not any(map(vars, model.parameters()))
 
 
@@ -33,9 +31,7 @@ def test_add_sums_priors_and_a_refusal_changes_nothing():
         priors.add(UNIT)
     with pytest.raises(ValueError, match="no strength for '0.bias'"):
         priors.add(GaussianPrior(strength={"0.weight": 1}), on="0.*")
-    torch.testing.assert_close(
-        priors.penalty(), model[2].weight.square().sum() / 2 + 2 * model[2].bias.abs().sum()
-    )
+    torch.testing.assert_close(priors.penalty(), model[2].weight.square().sum() / 2 + 2 * model[2].bias.abs().sum())
 
 
 def test_the_penalty_is_one_node():
@@ -79,15 +75,11 @@ def test_sparsity_and_masks_cover_sparse_priors_only():
     assert priors.sparsity() == 0 and priors.masks() == {}
     priors.add(LaplacePrior(strength=1, loc=2), on=model[0])
     assert priors.sparsity() == 0.5
-    assert {name: mask.tolist() for name, mask in priors.masks().items()} == {
-        "0.weight": [[True, True, False, False]]
-    }
+    assert {name: mask.tolist() for name, mask in priors.masks().items()} == {"0.weight": [[True, True, False, False]]}
 
 
 def test_summary():
-    model = nn.ModuleDict(
-        {"a": weights(3, 4, 0, 0), "b": weights(0, 0), "c": weights(2).requires_grad_(False)}
-    )
+    model = nn.ModuleDict({"a": weights(3, 4, 0, 0), "b": weights(0, 0), "c": weights(2).requires_grad_(False)})
     priors = attach(model, GaussianPrior(0.5), on="a.*", dataset_size=1000, mse_noise=2)
     priors.add(LaplacePrior(strength=torch.tensor([0.1, 0.2])), on="b.*")
     assert [" ".join(line.split()) for line in str(priors).splitlines()] == [
@@ -98,10 +90,7 @@ def test_summary():
         "Assumes mse_loss over 1,000 target values, with noise of standard deviation 2.",
         "A Gaussian strength is the weight_decay of SGD or Adam that it equals.",
     ]
-    assert (
-        "negative log-likelihood of 9 "
-        in attach(model, torch.distributions.Cauchy(0, 1), dataset_size=9).summary()
-    )
+    assert "negative log-likelihood of 9 " in attach(model, torch.distributions.Cauchy(0, 1), dataset_size=9).summary()
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])

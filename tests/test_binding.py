@@ -95,9 +95,7 @@ def test_a_second_prior_on_a_parameter_is_refused():
     assert_same_weights(flat(model), before * (1 - 0.5e-3))
 
 
-@pytest.mark.parametrize(
-    "prior", [GAUSSIAN, LaplacePrior(strength=1, loc=0.1), torch.distributions.Cauchy(0, 1)]
-)
+@pytest.mark.parametrize("prior", [GAUSSIAN, LaplacePrior(strength=1, loc=0.1), torch.distributions.Cauchy(0, 1)])
 @pytest.mark.parametrize("make", [optim.AdamW, lambda params: optim.SGD(params, weight_decay=0.1)])
 def test_decay_beside_a_prior_is_refused(prior, make):
     model = mlp()

@@ -42,11 +42,7 @@ def test_module_types_and_the_default():
 @pytest.mark.parametrize(
     ("selectors", "error", "message"),
     [
-        (
-            {"on": "*.wieght"},
-            ValueError,
-            r"'\*.wieght' matches no parameter of Sequential. Did you mean '\*.weight'\?",
-        ),
+        ({"on": "*.wieght"}, ValueError, r"'\*.wieght' matches no parameter of Sequential. Did you mean '\*.weight'\?"),
         ({"on": "0"}, ValueError, r"Did you mean '0.\*'"),
         ({"on": ["*.bias", nn.Conv2d]}, ValueError, "Conv2d matches no parameter"),
         ({"exclude": nn.Linear(1, 1)}, ValueError, "The given Linear matches no parameter"),
@@ -95,9 +91,7 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(shape))
 
 
-@pytest.mark.parametrize(
-    "norm", [RMSNorm(2), RMSNorm(1, 2), Rescale(2), Rescale(2, 1, 1), nn.LayerNorm((2, 2))]
-)
+@pytest.mark.parametrize("norm", [RMSNorm(2), RMSNorm(1, 2), Rescale(2), Rescale(2, 1, 1), nn.LayerNorm((2, 2))])
 def test_weights_leaves_out_normalisation(norm):
     model = nn.Sequential(nn.Linear(2, 2), norm)
     nn.init.ones_(model[0].weight)
@@ -105,12 +99,7 @@ def test_weights_leaves_out_normalisation(norm):
 
 
 def test_weights_of_other_layers():
-    layers = (
-        nn.MultiheadAttention(2, 1, add_bias_kv=True),
-        nn.Embedding(3, 2),
-        nn.Conv2d(1, 1, 1),
-        nn.RNN(1, 1),
-    )
+    layers = (nn.MultiheadAttention(2, 1, add_bias_kv=True), nn.Embedding(3, 2), nn.Conv2d(1, 1, 1), nn.RNN(1, 1))
     assert chosen(nn.ModuleList(layers), on=WEIGHTS) == [
         *("0.in_proj_weight", "0.out_proj.weight", "1.weight", "2.weight", "3.weight_ih_l0", "3.weight_hh_l0")
     ]

@@ -17,12 +17,8 @@ def through_a_file(state):
 def build(seed, factor, dtype=torch.float32):
     model = mlp(dtype, seed)
     loc = model.state_dict()
-    priors = attach(
-        model, GroupLaplacePrior(strength=0.1 * factor, dim=1), on="0.weight", dataset_size=50 * factor
-    )
-    priors.add(
-        ElasticNetPrior(LaplacePrior(0.5, loc=loc), GaussianPrior(torch.rand(5) + 1, loc=loc)), on="2.weight"
-    )
+    priors = attach(model, GroupLaplacePrior(strength=0.1 * factor, dim=1), on="0.weight", dataset_size=50 * factor)
+    priors.add(ElasticNetPrior(LaplacePrior(0.5, loc=loc), GaussianPrior(torch.rand(5) + 1, loc=loc)), on="2.weight")
     priors.add(torch.distributions.Cauchy(0, 1), on="0.bias").add(GaussianPrior(factor), on="2.bias")
     return model, torch.optim.Adam(model.parameters(), lr=0.03), priors
 
@@ -80,10 +76,7 @@ def laplace_state(model, **options):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (
-            lambda: laplace_state(nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 4))),
-            "shape of '2.weight'",
-        ),
+        (lambda: laplace_state(nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 4))), "shape of '2.weight'"),
         (lambda: laplace_state(mlp(), exclude="2.bias"), "'2.bias' has a prior here but not"),
         (lambda: laplace_state(mlp().append(nn.PReLU())), "'3.weight' has a prior only in the state"),
         (lambda: attach(mlp(), GaussianPrior(strength=9)).state_dict(), "is GaussianPrior in the state"),
@@ -103,14 +96,7 @@ def test_a_foreign_state_is_refused_whole(make, message):
 def test_format_1_as_written_by_release_0_1():
     model = nn.Linear(2, 1, bias=False)
     model.weight.data, model.weight.grad = torch.tensor([[1.0, 1.0]]), torch.zeros(1, 2)
-    saved = {
-        "prior": "LaplacePrior",
-        "shape": (1, 2),
-        "dim": None,
-        "loc": torch.ones(2),
-        "l1": 0.5,
-        "l2": None,
-    }
+    saved = {"prior": "LaplacePrior", "shape": (1, 2), "dim": None, "loc": torch.ones(2), "l1": 0.5, "l2": None}
     saved |= {"weight": None, "factor": None, "pull": torch.tensor([[0.5, 4.0]]), "age": torch.tensor(100.0)}
     settings = {"dataset_size": 10, "mse_noise": None, "multiplier": 2.0, "smooth_multiplier": None}
     priors, optimizer = attach(model, LaplacePrior(strength=7)), torch.optim.SGD(model.parameters(), lr=0.1)

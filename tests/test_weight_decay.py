@@ -19,9 +19,7 @@ VARIANTS |= {name: {name: True} for name in ("foreach", "fused", "amsgrad", "cen
 COUPLED = [
     pytest.param(kind, options, id=f"{kind.__name__}-{variant}")
     for kind in vars(optim).values()
-    if inspect.isclass(kind)
-    and kind not in DECOUPLED
-    and "weight_decay" in inspect.signature(kind).parameters
+    if inspect.isclass(kind) and kind not in DECOUPLED and "weight_decay" in inspect.signature(kind).parameters
     for variant, options in {"plain": {}, **VARIANTS}.items()
     if options.keys() <= inspect.signature(kind).parameters.keys()
 ]
@@ -55,11 +53,7 @@ def test_adamw_is_not():
 
 def minimise(model, loss, priors, bind):
     optimizer = optim.LBFGS(
-        model.parameters(),
-        max_iter=500,
-        tolerance_grad=1e-12,
-        tolerance_change=0,
-        line_search_fn="strong_wolfe",
+        model.parameters(), max_iter=500, tolerance_grad=1e-12, tolerance_change=0, line_search_fn="strong_wolfe"
     )
 
     def closure():
@@ -81,9 +75,7 @@ def test_the_linear_map_is_ridge(bind, outputs):
     y = np.stack([y, y**2][:outputs], 1)
     model = nn.Linear(10, outputs).double()
     priors = attach(model, GaussianPrior(scale=0.05), on=WEIGHTS, dataset_size=y.size, mse_noise=0.7)
-    found = minimise(
-        model, lambda: nn.functional.mse_loss(model(torch.tensor(x)), torch.tensor(y)), priors, bind
-    )
+    found = minimise(model, lambda: nn.functional.mse_loss(model(torch.tensor(x)), torch.tensor(y)), priors, bind)
     ridge = Ridge(alpha=(0.7 / 0.05) ** 2).fit(x, y)
     np.testing.assert_allclose(found, np.append(ridge.coef_, ridge.intercept_), atol=1e-7)
 
@@ -103,15 +95,8 @@ def test_from_optimizer_follows_the_groups():
     model = mlp()
     groups = [{"params": model[0].weight}, {"params": model[2].weight, "weight_decay": 0.04}]
     optimizer = optim.SGD([*groups, {"params": model[0].bias, "weight_decay": 0}], weight_decay=0.01)
-    rows = [
-        line.split()[2:5] for line in str(from_optimizer(model, optimizer, dataset_size=100)).splitlines()
-    ]
-    assert rows[1:5] == [
-        ["Gaussian", "1", "0.01"],
-        ["none", "-", "-"],
-        ["Gaussian", "0.5", "0.04"],
-        ["none", "-", "-"],
-    ]
+    rows = [line.split()[2:5] for line in str(from_optimizer(model, optimizer, dataset_size=100)).splitlines()]
+    assert rows[1:5] == [["Gaussian", "1", "0.01"], ["none", "-", "-"], ["Gaussian", "0.5", "0.04"], ["none", "-", "-"]]
     assert from_optimizer(model, optim.AdamW(model.parameters(), weight_decay=0)).penalty() == 0
 
 

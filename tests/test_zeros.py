@@ -120,8 +120,7 @@ def test_minibatches_reach_the_same_zeros(name, optimizer):
 
 @pytest.mark.parametrize("optimizer", FIRST_ORDER)
 @pytest.mark.parametrize(
-    ("targets", "strength", "expected"),
-    [((3.0,), 0.5, (2.5,)), ((3.0,), 2, (1.0,)), ((3.0, 0.5), 1, (2.0, 0.0))],
+    ("targets", "strength", "expected"), [((3.0,), 0.5, (2.5,)), ((3.0,), 2, (1.0,)), ((3.0, 0.5), 1, (2.0, 0.0))]
 )
 def test_soft_threshold_of_a_quadratic(optimizer, targets, strength, expected):
     model, targets = weights(*[0.1] * len(targets)), torch.tensor([targets], dtype=torch.float64)
@@ -171,9 +170,7 @@ def test_warm_started_path_has_the_zeros_of_each_stage(optimizer, seed):
     supports = set()
     for alpha in np.geomspace(0.9, 0.002, 20) * cross.abs().max().item():
         priors.multiplier = alpha
-        found = descend(
-            model, optimizer, lambda w: w @ gram - cross, 500, lambda t: min(1, 1e-3 ** (2 * t - 1))
-        )
+        found = descend(model, optimizer, lambda w: w @ gram - cross, 500, lambda t: min(1, 1e-3 ** (2 * t - 1)))
         assert_same_weights(found[0], torch.tensor(Lasso(alpha, **EXACT).fit(x, y).coef_), 1e-3)
         supports.add(int(found.count_nonzero()))
     assert len(supports) > 8
@@ -182,9 +179,7 @@ def test_warm_started_path_has_the_zeros_of_each_stage(optimizer, seed):
 SPARSE = {
     "laplace": LaplacePrior,
     "group": GroupLaplacePrior,
-    "elastic": lambda strength: ElasticNetPrior(
-        LaplacePrior(strength=strength), GaussianPrior(strength=strength)
-    ),
+    "elastic": lambda strength: ElasticNetPrior(LaplacePrior(strength=strength), GaussianPrior(strength=strength)),
 }
 
 
@@ -269,9 +264,7 @@ def test_groups_are_indices_along_dim(layer, dim, layout):
     optimizer = torch.optim.SGD([layer.weight], lr=0.5)
     torchprior.attach(layer, GroupLaplacePrior(strength=1, dim=dim), on=WEIGHTS).bind(optimizer)
     found = descend(layer, optimizer, lambda w: w - target.movedim(0, dim), 100, lambda _: 1)
-    assert_same_weights(
-        found.movedim(dim, 0), target * torch.tensor([2 / 3, 0, 0.5, 0]).view(4, 1, 1, 1), 1e-5
-    )
+    assert_same_weights(found.movedim(dim, 0), target * torch.tensor([2 / 3, 0, 0.5, 0]).view(4, 1, 1, 1), 1e-5)
 
 
 def test_each_element_of_a_vector_is_a_group():

@@ -25,9 +25,7 @@ class Attached:
                 "parameters with on=. Loose parameters can go in an nn.ParameterList."
             )
         if mse_noise is not None and not (is_number(mse_noise, 0) and mse_noise > 0):
-            raise ValueError(
-                f"mse_noise is a standard deviation: a finite number above 0, got {mse_noise!r}."
-            )
+            raise ValueError(f"mse_noise is a standard deviation: a finite number above 0, got {mse_noise!r}.")
         self.model = model
         self.dataset_size = None if dataset_size is None else whole_number("dataset_size", dataset_size)
         self.mse_noise = None if mse_noise is None else float(mse_noise)
@@ -89,9 +87,7 @@ class Attached:
         terms = [term for term in self.terms if term.param.requires_grad]
         for term in terms:
             if isinstance(term.param, nn.UninitializedParameter):  # torch.compile cannot trace is_lazy.
-                raise RuntimeError(
-                    f"{term.name!r} is lazy and has no values yet. Run one forward pass first."
-                )
+                raise RuntimeError(f"{term.name!r} is lazy and has no values yet. Run one forward pass first.")
         return terms
 
     def check_model(self) -> None:

@@ -65,9 +65,7 @@ class Priors:
     ) -> Self:
         """Put another prior on other parameters, and return ``self``."""
         if self._bindings:
-            raise RuntimeError(
-                "Priors cannot be added while bound. Add them first, or call remove() on the handle."
-            )
+            raise RuntimeError("Priors cannot be added while bound. Add them first, or call remove() on the handle.")
         attached = self._attached
         attached.extend(prior, select(attached.model, attached.catalogue(), on, exclude))
         return self

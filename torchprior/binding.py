@@ -64,9 +64,7 @@ class Binding:
     def _current(self, index: int) -> list[Stepper]:
         self._calls = 0
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "A CUDA graph would freeze a bound prior as it is now. Capture penalty() instead."
-            )
+            raise RuntimeError("A CUDA graph would freeze a bound prior as it is now. Capture penalty() instead.")
         if _outline(self._optimizers[index]()) != self._seen[index] or (
             self._unowned and any(param.requires_grad for param in self._unowned)
         ):
@@ -102,9 +100,7 @@ class Binding:
                 "would be lost. Pass all optimizers to one bind(), freeze it, or leave it out with exclude=."
             )
         near = list(neighbours.values())
-        self._steppers = [
-            [Stepper(attached, part, sign, near) for sign, part in share.items()] for share in shares
-        ]
+        self._steppers = [[Stepper(attached, part, sign, near) for sign, part in share.items()] for share in shares]
         self._seen = [_outline(reference()) for reference in self._optimizers]
         self._unowned = [term.param for term in unowned]
 
@@ -155,9 +151,7 @@ def _outline(optimizer: Optimizer | None) -> list[tuple]:
     return [(id(g["params"]), len(g["params"]), not g.get("weight_decay"), g.get("maximize")) for g in groups]
 
 
-def _refuse_doubling(
-    term: Term, optimizer: Optimizer, group: dict[str, Any], taken: bool, owned: bool
-) -> None:
+def _refuse_doubling(term: Term, optimizer: Optimizer, group: dict[str, Any], taken: bool, owned: bool) -> None:
     kind = type(optimizer).__name__
     if taken:
         raise ValueError(
@@ -165,9 +159,7 @@ def _refuse_doubling(
             "Call remove() on the handle of the first bind(), or narrow on=."
         )
     if owned:
-        raise ValueError(
-            f"{term.name!r} is in the optimizers twice, so its prior would be too. Keep it in one."
-        )
+        raise ValueError(f"{term.name!r} is in the optimizers twice, so its prior would be too. Keep it in one.")
     if group.get("weight_decay") and not (term.sparse and _is_zero(term.strengths.loc)):
         raise ValueError(
             f"{term.name!r} has a prior, and this {kind} also decays it (weight_decay={group['weight_decay']}), "

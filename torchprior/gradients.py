@@ -28,10 +28,7 @@ class Gradients:
             grads = list(map(sharding.local, grads))
         try:
             pointers = list(map(Tensor.data_ptr, grads))
-            usual = (
-                list(map(Tensor.stride, grads)) == self._strides
-                and [g.nbytes for g in grads] == self.plan.sizes
-            )
+            usual = list(map(Tensor.stride, grads)) == self._strides and [g.nbytes for g in grads] == self.plan.sizes
         except (TypeError, RuntimeError):  # A gradient is None or sparse.
             usual = False
         if not usual:
@@ -40,11 +37,7 @@ class Gradients:
             grads = [None if grad is None else self._conform(row, grad) for row, grad in enumerate(grads)]
             pointers = [0 if grad is None else grad.data_ptr() for grad in grads]
             self._strides = [None if grad is None else grad.stride() for grad in grads]
-        others = [
-            sharding.local(grad)
-            for p in self._neighbours
-            if (grad := p.grad) is not None and not grad.is_sparse
-        ]
+        others = [sharding.local(grad) for p in self._neighbours if (grad := p.grad) is not None and not grad.is_sparse]
         everywhere = pointers + list(map(Tensor.data_ptr, others))
         if everywhere != self._apart:
             shared = _overlapping(everywhere, self.plan.sizes + [grad.nbytes for grad in others])

@@ -18,10 +18,7 @@ class Hooks:
     """``steppers()`` gives the priors to apply. ``evaluate(closure)`` returns its loss with the penalty in it."""
 
     def __init__(
-        self,
-        optimizer: Optimizer,
-        steppers: Callable[[], list[Stepper]],
-        evaluate: Callable[[Callable[[], Any]], Any],
+        self, optimizer: Optimizer, steppers: Callable[[], list[Stepper]], evaluate: Callable[[Callable[[], Any]], Any]
     ) -> None:
         self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
         self._depth = 0  # how many calls of step() are open

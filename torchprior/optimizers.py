@@ -22,8 +22,7 @@ def unwrap(optimizer: Any) -> Optimizer:
             return unwrap(inner)
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
-            f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}. "
-            "Pass several as separate arguments."
+            f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}. Pass several as separate arguments."
         )
     return optimizer
 

@@ -24,16 +24,13 @@ WEIGHTS = _Weights.WEIGHTS
 """Selects matrices and kernels, embeddings among them: no biases and no normalisation layers."""
 
 Selector: TypeAlias = (
-    "str | type[nn.Module] | nn.Module | Tensor | _Weights | Callable[[str, nn.Parameter], Any]"
-    " | Iterable[Selector]"
+    "str | type[nn.Module] | nn.Module | Tensor | _Weights | Callable[[str, nn.Parameter], Any] | Iterable[Selector]"
 )
 
 _NORMALISATION = re.compile(r"Norm(\dd|ali[sz]ation)?$")
 
 
-def select(
-    model: nn.Module, catalogue: Catalogue, on: "Selector | None", exclude: "Selector | None"
-) -> list[Entry]:
+def select(model: nn.Module, catalogue: Catalogue, on: "Selector | None", exclude: "Selector | None") -> list[Entry]:
     """Return the parameters that ``on`` matches and ``exclude`` does not, in the model's order."""
     if not catalogue.entries:
         raise ValueError(f"{type(model).__name__} has no parameters to put a prior on.")
@@ -78,9 +75,7 @@ class _Matcher:
             )
         if matched := {key for key in found if key in entries}:
             return matched
-        raise ValueError(
-            f"{_describe(selector)} matches no parameter of {self.model_name}.{self._hint(selector)}"
-        )
+        raise ValueError(f"{_describe(selector)} matches no parameter of {self.model_name}.{self._hint(selector)}")
 
     def _glob(self, pattern: str) -> list[int]:
         if pattern in self.by_name:

@@ -40,9 +40,7 @@ def summed(key: Any, value: Tensor) -> Tensor:
     total = value.detach().to(mesh.device_type, copy=True)
     for axis in axes:
         torch.distributed.all_reduce(total, group=mesh.get_group(axis))
-    return (
-        total.to(value.device) + (value - value.detach()) if value.requires_grad else total.to(value.device)
-    )
+    return total.to(value.device) + (value - value.detach()) if value.requires_grad else total.to(value.device)
 
 
 def totals(parts: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -84,7 +82,4 @@ def split_alike(value: Any, param: Any) -> bool:
     """Say whether :func:`own_part` can serve ``param`` from ``value``."""
     if not is_sharded(value):
         return True
-    return is_sharded(param) and (value.device_mesh, value.placements) == (
-        param.device_mesh,
-        param.placements,
-    )
+    return is_sharded(param) and (value.device_mesh, value.placements) == (param.device_mesh, param.placements)

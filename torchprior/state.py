@@ -50,9 +50,7 @@ def _identity(term: Term) -> dict[str, Any]:
 
 
 def _memory_shapes(term: Term) -> dict[str, tuple[int, ...]]:
-    return {"pull": tuple(term.param.shape), "age": ()} | (
-        {"peak": tuple(term.unit_shape())} if term.grouped else {}
-    )
+    return {"pull": tuple(term.param.shape), "age": ()} | ({"peak": tuple(term.unit_shape())} if term.grouped else {})
 
 
 def _save_term(term: Term) -> dict[str, Any]:
@@ -105,8 +103,6 @@ def _load_term(term: Term, saved: Mapping[str, Any]) -> tuple[Strengths, Tensor 
     for name, shape in _memory_shapes(term).items():
         if saved[name].shape != shape or not sharding.split_alike(saved[name], term.param):
             raise _foreign(f"the {name} of {term.name!r} has another shape or sharding")
-        parts[name] = (
-            saved[name] if name == "age" else sharding.own_part(saved[name], term.param, shape)
-        ).clone()
+        parts[name] = (saved[name] if name == "age" else sharding.own_part(saved[name], term.param, shape)).clone()
     side = torch.zeros_like(parts["pull"], dtype=torch.int8)
     return strengths, copied(saved["factor"]), Memory(parts["pull"], side, parts["age"], parts.get("peak"))

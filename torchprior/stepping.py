@@ -15,9 +15,7 @@ from torchprior.term import Term
 class Stepper:
     """Applies some terms. ``sign`` is -1 under ``maximize``; gradients may share memory with ``neighbours``."""
 
-    def __init__(
-        self, attached: Attached, terms: list[Term], sign: float, neighbours: Sequence[Tensor]
-    ) -> None:
+    def __init__(self, attached: Attached, terms: list[Term], sign: float, neighbours: Sequence[Tensor]) -> None:
         self.attached, self.terms, self.sign, self.neighbours = attached, terms, sign, neighbours
         self._gradients: Gradients | None = None
         self._pending: Call | None = None  # what before() did, for after()
@@ -42,9 +40,7 @@ class Stepper:
             self.attached.check_model()
         scale = self.sign if grad_scale is None else self.sign * grad_scale.reshape(())
         for batch, rows, _ in plan.batches:
-            batch.run(
-                Op.STEER if batch.sparse else Op.DECAY, Call(gains, grads[rows], pointers[rows], scale, skip)
-            )
+            batch.run(Op.STEER if batch.sparse else Op.DECAY, Call(gains, grads[rows], pointers[rows], scale, skip))
             if batch.sparse:
                 self._pending = Call(gains, grads, pointers, scale, skip)
         if len(grads) > plan.others.start and gains[1]:
@@ -68,9 +64,7 @@ class Stepper:
                 batch.run(Op.SETTLE, Call(gains, grads[rows], pointers[rows], skip=skip))
 
 
-def _add_densities(
-    terms: list[Term], weights: list[Tensor], grads: list[Tensor | None], scale: float | Tensor
-) -> None:
+def _add_densities(terms: list[Term], weights: list[Tensor], grads: list[Tensor | None], scale: float | Tensor) -> None:
     for term, w, grad in zip(terms, weights, grads, strict=True):
         if grad is None:
             continue

@@ -97,9 +97,7 @@ def _describe(term: Term | None, unit: float | None) -> tuple[str, str, str]:
     _, l1, l2, dim, _ = term.strengths
     parts = [(_extremes(strength), power) for strength, power in ((l1, 1), (l2, 2)) if strength is not None]
     scales = [
-        _span([(unit / end) ** (1 / power) if end else torch.inf for end in ends])
-        for ends, power in parts
-        if unit
+        _span([(unit / end) ** (1 / power) if end else torch.inf for end in ends]) for ends, power in parts if unit
     ]
     name = type(term.prior).__name__.removesuffix("Prior") + ("" if dim is None else f"(dim={dim})")
     return name, ", ".join(scales) or "-", ", ".join(_span(ends) for ends, _ in parts)
@@ -122,13 +120,11 @@ def _assumptions(attached: Attached) -> list[str]:
     elif noise is None:
         lines = [f"Assumes a loss that is the mean negative log-likelihood of {size:,} observations."]
     else:
-        lines = [
-            f"Assumes mse_loss over {size:,} target values, with noise of standard deviation {noise:.3g}."
-        ]
+        lines = [f"Assumes mse_loss over {size:,} target values, with noise of standard deviation {noise:.3g}."]
     if any(term.strengths.l2 is not None for term in attached.terms):
         lines.append("A Gaussian strength is the weight_decay of SGD or Adam that it equals.")
     if attached.multiplier != 1:
         lines.append(f"The strengths act times the multiplier, {attached.multiplier:.3g}.")
     if any(term.factor is not None for term in attached.terms):
-        lines.append("SparsityTuner has reweighted the L1 strengths, weight by weight.")
+        lines.append("SparsityTuner overrides L1 strengths: once done, it holds the zeros and frees the rest.")
     return lines

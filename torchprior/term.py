@@ -56,13 +56,9 @@ class Term:
                     f"{self.name!r}, of shape {tuple(shape)}. Reshape it, or give a mapping by parameter name."
                 )
             if not sharding.split_alike(value, param):
-                raise ValueError(
-                    f"The {field} of {self.name!r} is not sharded as it is. Give the whole tensor."
-                )
+                raise ValueError(f"The {field} of {self.name!r} is not sharded as it is. Give the whole tensor.")
             if _largest(value) > torch.finfo(wide_dtype(param.dtype)).max:
-                raise ValueError(
-                    f"{self.prior!r} overflows {param.dtype} on {self.name!r}. Use a milder prior."
-                )
+                raise ValueError(f"{self.prior!r} overflows {param.dtype} on {self.name!r}. Use a milder prior.")
         split = set(sharding.split_dims(param).values())
         if strengths.dim is not None:
             per_group(strengths.l1 if strengths.l1 is not None else 0, shape, strengths.dim, repr(self.name))
@@ -102,10 +98,7 @@ class Term:
     def density(self, w: Tensor) -> Tensor:
         """Return the summed log-density of a prior that is not built in."""
         log_prob = self.prior.log_prob(widened(w))
-        if (
-            not isinstance(log_prob, Tensor)
-            or (w.requires_grad and torch.is_grad_enabled()) > log_prob.requires_grad
-        ):
+        if not isinstance(log_prob, Tensor) or (w.requires_grad and torch.is_grad_enabled()) > log_prob.requires_grad:
             raise TypeError(
                 f"{self.prior!r} gives no gradient for {self.name!r}. "
                 "Its log_prob must return a tensor computed from the weights with torch ops."
@@ -122,11 +115,7 @@ class Term:
     def placed(self) -> Strengths:
         """Return the strengths as this rank's part of the parameter needs them, on its device."""
         key = (self.param.device, self.param.dtype, self.param.shape)
-        if (
-            self._placed[0] != key
-            or self._placed[1] is not self.strengths
-            or self._placed[2] is not self.factor
-        ):
+        if self._placed[0] != key or self._placed[1] is not self.strengths or self._placed[2] is not self.factor:
             if not torch.compiler.is_compiling():
                 self.check(self.strengths)
             loc, l1, l2, dim, weight = self.strengths
@@ -157,9 +146,7 @@ class Term:
         w = sharding.local(self.param).detach()
         loc, _, l2, dim, _ = self.placed()
         memory = self.remembered() if remember and self.sparse else None
-        return Operands(
-            w, loc, self.l1(), l2, dim % w.ndim if self.grouped and dim is not None else None, memory
-        )
+        return Operands(w, loc, self.l1(), l2, dim % w.ndim if self.grouped and dim is not None else None, memory)
 
     @property
     def grouped(self) -> bool:
@@ -172,11 +159,7 @@ class Term:
         wide = wide_dtype(w.dtype)
         if self.memory is None or self.memory.pull.shape != w.shape:
             dim = self.strengths.dim
-            peak = (
-                w.new_zeros(group_shape(w.shape, dim), dtype=wide)
-                if self.grouped and dim is not None
-                else None
-            )
+            peak = w.new_zeros(group_shape(w.shape, dim), dtype=wide) if self.grouped and dim is not None else None
             side = torch.zeros_like(w, dtype=torch.int8)
             self.memory = Memory(torch.zeros_like(w, dtype=wide), side, w.new_zeros((), dtype=wide), peak)
         pull, side, age, peak = self.memory

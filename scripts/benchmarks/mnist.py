@@ -2,6 +2,8 @@
 
 import gzip
 import math
+import multiprocessing
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 
+@cache
 def load(folder):
     """Return (train images, labels, test images, labels) from the four gzipped idx files, with pixels in [0, 1]."""
     parts = []
@@ -29,9 +32,7 @@ def cnn():
     def block(inputs, outputs):
         return nn.Conv2d(inputs, outputs, 5, stride=2, padding=2), nn.BatchNorm2d(outputs), nn.ReLU()
 
-    return nn.Sequential(
-        nn.Unflatten(1, (1, 28, 28)), *block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(784, 10)
-    )
+    return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), *block(1, 8), *block(8, 16), nn.Flatten(), nn.Linear(784, 10))
 
 
 def steps(x, epochs, batch):
@@ -60,3 +61,15 @@ def fit(model, optimizer, x, y, *, epochs, batch, seed, loss_fn=None, after_step
 def error_and_loss(model, x, y):
     output = torch.cat([model(part) for part in x.split(2000)])
     return 100 * (output.argmax(1) != y).float().mean().item(), nn.functional.cross_entropy(output, y).item()
+
+
+def in_parallel(function, jobs, workers):
+    """Map over jobs in processes of one thread each, so that a job's processor time is its own."""
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(workers, _one_thread) as pool:
+        yield from pool.imap(function, jobs)
+
+
+def _one_thread():
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Weight decay drives dead units to denormals, which are slow.

@@ -21,9 +21,7 @@ IMAGES = (2, 3, 224, 224)
 MODELS = {  # with the shape of a batch
     "linear": (lambda: nn.Linear(10, 1), (32, 10)),
     "MLP": (
-        lambda: nn.Sequential(
-            nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10)
-        ),
+        lambda: nn.Sequential(nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10)),
         (128, 784),
     ),
     "DenseNet-121": (torchvision.models.densenet121, IMAGES),
@@ -61,9 +59,7 @@ def race(runners, seconds, device, between=lambda: None):
         wait()
         return time.perf_counter() - start
 
-    repeats = {
-        name: max(1, min(200, int(0.01 / min(once(run) for _ in range(2))))) for name, run in runners.items()
-    }
+    repeats = {name: max(1, min(200, int(0.01 / min(once(run) for _ in range(2))))) for name, run in runners.items()}
     times = {name: [] for name in runners}
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
@@ -125,10 +121,7 @@ def whole_step(model, shape, args):
         optimizer.step()
 
     plain = sgd()
-    runners = {
-        "no prior": partial(step, plain),
-        ("Gaussian", "weight_decay"): partial(step, sgd(weight_decay=S)),
-    }
+    runners = {"no prior": partial(step, plain), ("Gaussian", "weight_decay"): partial(step, sgd(weight_decay=S))}
     for name, (prior, term) in PRIORS.items():
         runners[name, "loop"] = partial(step, plain, partial(by_hand, term, params))
         runners[name, "penalty()"] = partial(step, plain, torchprior.attach(model, prior).penalty)
@@ -174,16 +167,10 @@ def main():
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {hardware}. The floor in microseconds:")
     print(", ".join(f"{name} {times['floor'] * 1e6:.1f}" for name, times in alone.items()))
-    table(
-        "Times faster than the loop and its backward", alone, lambda t, key: t[key[0], "loop"] / t[key], True
-    )
+    table("Times faster than the loop and its backward", alone, lambda t, key: t[key[0], "loop"] / t[key], True)
     table("Time, in floors", alone, lambda t, key: t[key] / t["floor"])
     if whole:
-        table(
-            "Time of a whole training step, in steps with no prior",
-            whole,
-            lambda t, key: t[key] / t["no prior"],
-        )
+        table("Time of a whole training step, in steps with no prior", whole, lambda t, key: t[key] / t["no prior"])
 
 
 if __name__ == "__main__":

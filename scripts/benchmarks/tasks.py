@@ -1,7 +1,7 @@
 """The tasks of the evidence benchmark: data, a network and a training budget for each."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,10 +40,7 @@ def diabetes(_, seed):
 
 
 def uci(name, folder, seed):
-    table, splits = (
-        np.loadtxt(Path(folder, f"uci/{name}.txt")),
-        np.load(Path(folder, f"uci/{name}_splits.npz")),
-    )
+    table, splits = (np.loadtxt(Path(folder, f"uci/{name}.txt")), np.load(Path(folder, f"uci/{name}_splits.npz")))
     train, test = table[splits[f"train_{seed}"]], table[splits[f"test_{seed}"]]
     return regression(train[:, :-1], train[:, -1], test[:, :-1], test[:, -1])
 
@@ -54,11 +51,10 @@ def digits(_, seed):
 
 
 def handwriting(size, folder, seed):
-    x, y, test_x, test_y = load_mnist(Path(folder, "mnist"))
+    x, y, test_x, test_y = mnist.load(Path(folder, "mnist"))
     return *shuffled(x, y, size, seed)[:2], test_x, test_y
 
 
-load_mnist = cache(mnist.load)
 TASKS = {
     "diabetes": Task(diabetes, one_layer(10, 50, 1), 200, 32, 1e-2),
     "concrete": Task(partial(uci, "concrete"), one_layer(8, 50, 1), 200, 32, 1e-2),

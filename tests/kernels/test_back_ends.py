@@ -55,9 +55,7 @@ def locs(model):
 
 def elastic(model):
     loc = locs(model)
-    return ElasticNetPrior(
-        LaplacePrior(strength=0.4, loc=loc), GaussianPrior(strength=strengths(model), loc=loc)
-    )
+    return ElasticNetPrior(LaplacePrior(strength=0.4, loc=loc), GaussianPrior(strength=strengths(model), loc=loc))
 
 
 PRIORS = {
@@ -68,9 +66,7 @@ PRIORS = {
     "elastic": elastic,
     "rows": lambda m: GroupLaplacePrior(strength=2.0),
     "columns": lambda m: GroupLaplacePrior(strength=2.0, dim=1),
-    "last-tensors": lambda m: GroupLaplacePrior(
-        strength=each(m, lambda p: torch.arange(p.shape[-1]) % 3), dim=-1
-    ),
+    "last-tensors": lambda m: GroupLaplacePrior(strength=each(m, lambda p: torch.arange(p.shape[-1]) % 3), dim=-1),
 }
 
 
@@ -113,9 +109,7 @@ def two_threads():
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize(
-    ("dtype", "poison"), [(torch.float32, False), (torch.float32, True), (torch.float64, True)]
-)
+@pytest.mark.parametrize(("dtype", "poison"), [(torch.float32, False), (torch.float32, True), (torch.float64, True)])
 @pytest.mark.parametrize("prior", PRIORS)
 @pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype, poison):

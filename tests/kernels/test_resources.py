@@ -116,19 +116,14 @@ def test_gradient_memory_is_reused_only_once_it_is_free():
 def test_penalty_from_several_threads():
     priors = attach(nn.ParameterList([torch.randn(300, 300)]), PRIORS[1])
     expected, found = priors.penalty().item(), []
-    threads = [
-        threading.Thread(target=lambda: found.extend(priors.penalty().item() for _ in range(200)))
-        for _ in "ab"
-    ]
+    threads = [threading.Thread(target=lambda: found.extend(priors.penalty().item() for _ in range(200))) for _ in "ab"]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert found == pytest.approx([expected] * 400)
 
 
 def run(code, **environment):
     environment = {name: value for name, value in (os.environ | environment).items() if value is not None}
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=200
-    )
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done.stdout.split()
 

@@ -67,9 +67,7 @@ def gathered(model):
 
 def elastic(model):
     loc = model.state_dict()
-    strength = {
-        name: torch.linspace(0.005, 0.05, p.numel()).view(p.shape) for name, p in network().named_parameters()
-    }
+    strength = {name: torch.linspace(0.005, 0.05, p.numel()).view(p.shape) for name, p in network().named_parameters()}
     return ElasticNetPrior(LaplacePrior(strength=strength, loc=loc), GaussianPrior(strength=0.01, loc=loc))
 
 
@@ -84,10 +82,7 @@ ENGINES = {
     "one process": (lambda model: model, ADAM),
     "DDP": (DistributedDataParallel, ADAM),
     "DDP with bucket views": (partial(DistributedDataParallel, gradient_as_bucket_view=True), ADAM),
-    "ZeRO": (
-        DistributedDataParallel,
-        partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adam, lr=0.05),
-    ),
+    "ZeRO": (DistributedDataParallel, partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adam, lr=0.05)),
     "FSDP2": (sharded, ADAM),
     "FSDP2 replicas": (partial(sharded, shape=(2, 1)), ADAM),
 }
@@ -246,13 +241,7 @@ CASES |= {
 }
 CASES |= {
     case.__name__: case
-    for case in (
-        loads_a_whole_state_into_shards,
-        unused_parameters,
-        tuners,
-        probes_agree_across_ranks,
-        refusals,
-    )
+    for case in (loads_a_whole_state_into_shards, unused_parameters, tuners, probes_agree_across_ranks, refusals)
 }
 
 if __name__ == "__main__":

@@ -17,10 +17,7 @@ def outcomes(tmp_path_factory, pytestconfig):
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", "tests.loops.ranks"]
-    ranks = [
-        subprocess.Popen([*command, rank, folder], env=environment, cwd=pytestconfig.rootpath)
-        for rank in "01"
-    ]
+    ranks = [subprocess.Popen([*command, rank, folder], env=environment, cwd=pytestconfig.rootpath) for rank in "01"]
     try:
         for process in ranks:
             process.wait(timeout=400)

@@ -49,9 +49,7 @@ def lightning_module(make_prior, way, seed=0):
 def lightning_fit(module, epochs=1, parts=1, resume=None):
     import lightning
 
-    quiet = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, accumulate_grad_batches=parts, **quiet)
     trainer.fit(module, DataLoader(examples(), 8 // parts), ckpt_path=resume)
     return trainer
@@ -123,9 +121,7 @@ def trainer_for(model, folder, way, **options):
         **{"learning_rate": 0.05, "lr_scheduler_type": "constant", "max_grad_norm": 0, "num_train_epochs": 1},
         **{"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, **options},
     )
-    trainer = transformers.Trainer(
-        model, arguments, train_dataset=[{"x": x, "labels": y} for x, y in examples()]
-    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=[{"x": x, "labels": y} for x, y in examples()])
     trainer.create_optimizer()
     optimizer, priors = trainer.optimizer, model.priors
     if way == "bind":
@@ -153,9 +149,7 @@ def private(model, optimizer):
 
     settings = {"noise_multiplier": 0, "max_grad_norm": 1e6, "poisson_sampling": False}
     loader = DataLoader(examples(torch.float32), 8)
-    return opacus.PrivacyEngine().make_private(
-        module=model, optimizer=optimizer, data_loader=loader, **settings
-    )
+    return opacus.PrivacyEngine().make_private(module=model, optimizer=optimizer, data_loader=loader, **settings)
 
 
 @pytest.mark.parametrize("bind_first", [False, True])
@@ -183,8 +177,6 @@ def test_peft(way):
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"]))
         assert body.penalty() == 0  # It is still attached, and frozen.
         make = partial(ADAM, weight_decay=decay)
-        model, optimizer, priors = set_up(
-            GaussianPrior(strength=0.05 - decay), "none" if decay else way, make, model
-        )
+        model, optimizer, priors = set_up(GaussianPrior(strength=0.05 - decay), "none" if decay else way, make, model)
         results.append(train(model, optimizer, batches(STEPS), priors.penalty))
     assert_same_weights(*results)

@@ -49,9 +49,7 @@ def test_closures(prior, way, by_keyword, returns):
 
     for batch in batches(STEPS):
         run = partial(closure, *batch)
-        assert (optimizer.step(closure=run) if by_keyword else optimizer.step(run)) is (
-            losses[-1] if returns else None
-        )
+        assert (optimizer.step(closure=run) if by_keyword else optimizer.step(run)) is (losses[-1] if returns else None)
     assert_same_weights(flat(model), plain(prior, way))
 
 
@@ -156,9 +154,7 @@ def test_a_subclass_and_a_step_that_raises(prior, trouble, again):
 
 
 def test_foreach_nesterov_overwrites_gradients(prior):
-    results = [
-        plain(prior, "bind", partial(SGD, nesterov=True, foreach=foreach)) for foreach in (False, True)
-    ]
+    results = [plain(prior, "bind", partial(SGD, nesterov=True, foreach=foreach)) for foreach in (False, True)]
     assert_same_weights(*results)
 
 
@@ -185,9 +181,7 @@ def test_compiled_loss_has_no_graph_break(fresh_compiler, prior, way):
 
 def test_compiled_penalty_follows_tensors_distributions_and_freezing(fresh_compiler):
     model = mlp()
-    priors = attach(
-        model, LaplacePrior(torch.rand(6) + 1, loc=mlp(seed=1).state_dict()), on="0.weight", dataset_size=9
-    )
+    priors = attach(model, LaplacePrior(torch.rand(6) + 1, loc=mlp(seed=1).state_dict()), on="0.weight", dataset_size=9)
     priors.add(torch.distributions.StudentT(3.0), on="2.*")
     compiled = torch.compile(priors.penalty, fullgraph=True, backend="aot_eager")
     for _ in range(2):

@@ -81,13 +81,8 @@ def test_gradients_that_share_memory(back_end, prior, on, sharing):
             (buffer @ (model[0].T + model[1].T)).sum().backward()
             assert model[0].grad.data_ptr() == model[1].grad.data_ptr()
         else:
-            model[0].grad, model[1].grad = (
-                buffer[:3],
-                buffer[1:] if sharing == "part" else buffer[3].expand(3, 4),
-            )
-        expected = [
-            w - 0.1 * (w.grad + (on in ("*", n)) * slope(prior, w)) for n, w in model.named_parameters()
-        ]
+            model[0].grad, model[1].grad = (buffer[:3], buffer[1:] if sharing == "part" else buffer[3].expand(3, 4))
+        expected = [w - 0.1 * (w.grad + (on in ("*", n)) * slope(prior, w)) for n, w in model.named_parameters()]
         optimizer.step()
         assert_same_weights(flat(model), torch.cat(expected).flatten())
 
@@ -128,9 +123,7 @@ def test_mixed_devices(prior, way):
     model = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
     model, optimizer, priors = set_up(prior, way, PLAIN_SGD, model)
     for _ in range(2):
-        check_one_step(
-            prior, model, optimizer, priors, lambda: sum(w.sin().sum().cpu() for w in model.parameters())
-        )
+        check_one_step(prior, model, optimizer, priors, lambda: sum(w.sin().sum().cpu() for w in model.parameters()))
         model[1].cuda()
 
 
@@ -156,9 +149,7 @@ def test_moves_and_casts_keep_the_prior_and_its_state(back_end, prior, way, swap
 
 
 def test_weights_cut_down_in_place(back_end, prior, way):
-    model, optimizer, priors = set_up(
-        prior, way, PLAIN_SGD, nn.ParameterList([1 + torch.rand(8, 4).double()])
-    )
+    model, optimizer, priors = set_up(prior, way, PLAIN_SGD, nn.ParameterList([1 + torch.rand(8, 4).double()]))
     for rows in (8, 3):
         optimizer.zero_grad()
         model[0].data = model[0].data[:rows]
@@ -192,12 +183,7 @@ def test_replaced_parameters_are_refused(prior, way, replace):
     model, optimizer, priors = set_up(prior, way)
     train(model, optimizer, batches(1), priors.penalty)
     replace(model)
-    for use in (
-        priors.penalty,
-        priors.summary,
-        priors.state_dict,
-        partial(priors.bind, ADAM(model.parameters())),
-    ):
+    for use in (priors.penalty, priors.summary, priors.state_dict, partial(priors.bind, ADAM(model.parameters()))):
         with pytest.raises(RuntimeError, match="'0.weight' has been replaced.*Attach after"):
             use()
     if way == "bind":

@@ -74,9 +74,7 @@ def test_autocast_leaves_the_penalty_alone(back_end, prior):
     with torch.autocast("cpu", torch.bfloat16):
         inside = priors.penalty()
     assert inside.dtype == torch.float32 and inside == priors.penalty()
-    assert torch.equal(
-        *(torch.autograd.grad(value, model[0].weight)[0] for value in (inside, priors.penalty()))
-    )
+    assert torch.equal(*(torch.autograd.grad(value, model[0].weight)[0] for value in (inside, priors.penalty())))
 
 
 def test_a_float16_penalty_does_not_overflow():

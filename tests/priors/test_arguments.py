@@ -74,8 +74,7 @@ def test_a_density_needs_the_dataset_size(prior):
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"dataset_size": 0}, {"dataset_size": 2.5}, {"dataset_size": [1]}, {"mse_noise": 0}, {"mse_noise": "1"}],
+    "options", [{"dataset_size": 0}, {"dataset_size": 2.5}, {"dataset_size": [1]}, {"mse_noise": 0}, {"mse_noise": "1"}]
 )
 def test_bad_scaling(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -107,9 +106,7 @@ def test_group_strengths_are_one_per_group():
 def test_loc_is_copied_from_a_state_dict_and_spare_names_are_ignored():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model.register_buffer("mask", torch.tensor([-math.inf]))
-    prior = pickle.loads(
-        pickle.dumps(GaussianPrior(strength={"0.weight": 2, "other": 5}, loc=model.state_dict()))
-    )
+    prior = pickle.loads(pickle.dumps(GaussianPrior(strength={"0.weight": 2, "other": 5}, loc=model.state_dict())))
     live = GaussianPrior(strength=2, loc=model.state_dict())
     model[0].weight.data += 3
     for each in (prior, live):

@@ -71,9 +71,7 @@ def attached(prior, w, **options):
 
 
 def test_every_public_prior_is_listed():
-    classes = {
-        item for item in vars(torchprior).values() if inspect.isclass(item) and issubclass(item, Prior)
-    }
+    classes = {item for item in vars(torchprior).values() if inspect.isclass(item) and issubclass(item, Prior)}
     assert classes - {Prior} == set(map(type, BUILT_IN))
 
 
@@ -98,9 +96,7 @@ def test_density_integrates_to_one(prior):
 @pytest.mark.parametrize("size", [1, 3, 50])
 def test_group_density_integrates_to_one_in_any_dimension(size):
     def shell(radius):
-        log_area = (
-            math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2) + (size - 1) * math.log(radius)
-        )
+        log_area = math.log(2) + size / 2 * math.log(math.pi) - math.lgamma(size / 2) + (size - 1) * math.log(radius)
         return math.exp(log_area + GroupLaplacePrior(0.5).log_prob(f64(radius) * torch.eye(1, size).double()))
 
     assert integrate.quad(shell, 0, 100)[0] == pytest.approx(1)

@@ -53,10 +53,7 @@ def wide():
 def test_a_linear_model_reaches_bayesian_ridge(data, bind):
     x, y = data()
     ridge = BayesianRidge(fit_intercept=False, tol=1e-10).fit(x, y)
-    model, loader = (
-        nn.Linear(x.shape[1], 1, bias=False).double(),
-        [(torch.tensor(x), torch.tensor(y)[:, None])],
-    )
+    model, loader = (nn.Linear(x.shape[1], 1, bias=False).double(), [(torch.tensor(x), torch.tensor(y)[:, None])])
     priors = attach(model, GaussianPrior(scale=1), dataset_size=len(y), mse_noise=1)
     tuner = EvidenceTuner(priors, nn.MSELoss(), loader, epochs=1500)
     last = fit(model, priors, tuner, F.mse_loss, loader, 1500, bind=bind)
@@ -119,14 +116,10 @@ def dense_gammas(model, x, y, loss_fn, strengths):
     """Return each parameter's gamma, from autograd's own Jacobian of the model and Hessian of the loss."""
     model, x = copy.deepcopy(model).double().eval(), x.double() if x.is_floating_point() else x
     output, params = model(x), list(model.parameters())
-    rows = [
-        torch.autograd.grad(f, params, retain_graph=True, materialize_grads=True) for f in output.flatten()
-    ]
+    rows = [torch.autograd.grad(f, params, retain_graph=True, materialize_grads=True) for f in output.flatten()]
     jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
     y = y.double() if y.is_floating_point() else y
-    hessian = torch.autograd.functional.hessian(
-        lambda f: loss_fn(f.view(output.shape), y), output.flatten().detach()
-    )
+    hessian = torch.autograd.functional.hessian(lambda f: loss_fn(f.view(output.shape), y), output.flatten().detach())
     h = jacobian.T @ hessian @ jacobian
     ridge = torch.cat([torch.full((p.numel(),), s) for p, s in zip(params, strengths, strict=True)])
     shares = torch.linalg.solve(h + ridge.diag(), h).diagonal()

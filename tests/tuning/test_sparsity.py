@@ -7,15 +7,7 @@ from torch.nn.functional import mse_loss
 
 from tests.problems import batches, flat, mlp, train
 from tests.test_state import through_a_file
-from torchprior import (
-    WEIGHTS,
-    ElasticNetPrior,
-    GaussianPrior,
-    GroupLaplacePrior,
-    LaplacePrior,
-    SparsityTuner,
-    attach,
-)
+from torchprior import WEIGHTS, ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior, SparsityTuner, attach
 
 ADAM, SGD = partial(torch.optim.Adam, lr=0.01), partial(torch.optim.SGD, lr=0.02, momentum=0.9)
 
@@ -51,9 +43,7 @@ def test_it_ends_at_the_target_and_stays_there(make, strength, target):
     priors = attach(model, LaplacePrior(strength=strength), on=WEIGHTS)
     optimizer, tuner = tune(model, priors, target, data * 40, make)
     masks = priors.masks()
-    assert priors.sparsity() == pytest.approx(target, abs=0.001) and all(
-        mask.any() for mask in masks.values()
-    )
+    assert priors.sparsity() == pytest.approx(target, abs=0.001) and all(mask.any() for mask in masks.values())
     assert mse_loss(model(data[0][0]), data[0][1]) < 0.15 * data[0][1].var()
     assert priors.multiplier == 1 and tuner.history[-1]["sparsity"] == pytest.approx(target, abs=0.001)
     train(model, optimizer, [(x, -5 * y.flip(0)) for x, y in data[:3]] + data)
@@ -105,10 +95,7 @@ def test_smooth_priors_keep_their_strength():
 def test_resuming_is_bit_for_bit(stop):
     def build(seed, strength):
         model = mlp(seed=seed)
-        optimizer, priors = (
-            ADAM(model.parameters()),
-            attach(model, LaplacePrior(strength=strength), on=WEIGHTS),
-        )
+        optimizer, priors = (ADAM(model.parameters()), attach(model, LaplacePrior(strength=strength), on=WEIGHTS))
         priors.bind(optimizer)
         return model, optimizer, priors, SparsityTuner(priors, 0.8, steps=100)
 
@@ -120,9 +107,7 @@ def test_resuming_is_bit_for_bit(stop):
         go_on(model, optimizer, tuner, data[stop:])
     assert torch.equal(flat(first[0]), flat(second[0])) and first[3].history == second[3].history
     with pytest.raises(ValueError, match="Nothing was loaded"):
-        SparsityTuner(attach(mlp(), LaplacePrior(strength=1)), 0.5, steps=9).load_state_dict(
-            first[3].state_dict()
-        )
+        SparsityTuner(attach(mlp(), LaplacePrior(strength=1)), 0.5, steps=9).load_state_dict(first[3].state_dict())
 
 
 @pytest.mark.parametrize(

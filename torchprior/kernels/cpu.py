@@ -48,9 +48,7 @@ class NumbaBatch(TableBatch):
         if (kernel := self._kernels.get(op)) is None:
             kernel = self._kernels[op] = _kernel(op, self.dtype, self.grouped, self.variant)
         count = threads.threads_for(self._size)
-        numbers = array(
-            "d", [gain1, gain2, scale if type(scale) is float else scale.tolist()] + [0.0] * count
-        )  # type: ignore[union-attr]
+        numbers = array("d", [gain1, gain2, scale if type(scale) is float else scale.tolist()] + [0.0] * count)  # type: ignore[union-attr]
         job = array("q", [0, count, *self._head, numbers.buffer_info()[0], *pointers])
         threads.run(kernel, job.buffer_info()[0], count)
         return 0.0 if op else sum(numbers[3:])

@@ -60,9 +60,7 @@ def scratch(_: Any, kind: Any) -> Any:
     return types.CPointer(kind.instance_type)(kind), emit
 
 
-overload(rules.where, strict=False)(
-    lambda condition, yes, no: lambda condition, yes, no: select(condition, yes, no)
-)
+overload(rules.where, strict=False)(lambda condition, yes, no: lambda condition, yes, no: select(condition, yes, no))
 for _name, _rule in inspect.getmembers(rules, inspect.isfunction):
     if _name != "where":
         register_jitable(error_model="numpy", forceinline=True)(_rule)
@@ -206,9 +204,7 @@ def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
                             if slope:
                                 grad[i] = out * w[i]
                             if steer:
-                                grad[i], side[i] = rules.group_steer(
-                                    grad[i], w[i], pull[i], out, back, code, scale
-                                )
+                                grad[i], side[i] = rules.group_steer(grad[i], w[i], pull[i], out, back, code, scale)
                             if settle:
                                 w[i] = select(out > 0, 0, w[i])
             numbers[3 + ticket] = total

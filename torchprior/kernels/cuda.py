@@ -16,12 +16,7 @@ from torchprior.kernels import table
 from torchprior.kernels.batch import Call, Op, Operands
 
 BLOCK = 2048
-_TYPES = {
-    torch.float16: tl.float16,
-    torch.bfloat16: tl.bfloat16,
-    torch.float32: tl.float32,
-    torch.float64: tl.float64,
-}
+_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 
 
 def _for_triton(module: ModuleType, **names: Any) -> Any:
@@ -124,9 +119,7 @@ class TritonBatch(table.TableBatch):
 
     def _launch(self, op: Op, call: Call) -> float | Tensor:
         late = {2: call.scale, 3: call.skip}
-        numbers = self._send(
-            [*call.gains, call.scale if isinstance(call.scale, float) else 0.0, 0.0], self.wide
-        )
+        numbers = self._send([*call.gains, call.scale if isinstance(call.scale, float) else 0.0, 0.0], self.wide)
         for position, value in late.items():
             if isinstance(value, Tensor):
                 numbers = numbers.clone()

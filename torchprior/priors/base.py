@@ -96,9 +96,7 @@ class ScaledPrior(BuiltinPrior):
     loc: Setting
     _POWER: ClassVar[int]  # strength = unit / scale ** _POWER
 
-    def __init__(
-        self, scale: Setting | None = None, *, strength: Setting | None = None, loc: Setting = 0.0
-    ) -> None:
+    def __init__(self, scale: Setting | None = None, *, strength: Setting | None = None, loc: Setting = 0.0) -> None:
         owner = type(self).__name__
         if (scale is None) == (strength is None):
             raise ValueError(
@@ -136,7 +134,5 @@ class ScaledPrior(BuiltinPrior):
         return strength
 
     def __repr__(self) -> str:
-        shown = {
-            name: v for name, v in vars(self).items() if v is not None and not same({name: v}, {"loc": 0.0})
-        }
+        shown = {name: v for name, v in vars(self).items() if v is not None and not same({name: v}, {"loc": 0.0})}
         return f"{type(self).__name__}({', '.join(f'{name}={describe(v)}' for name, v in shown.items())})"

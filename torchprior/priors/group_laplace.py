@@ -31,9 +31,7 @@ class GroupLaplacePrior(ScaledPrior):
     dim: int
     _POWER = 1
 
-    def __init__(
-        self, scale: Setting | None = None, *, strength: Setting | None = None, dim: int = 0
-    ) -> None:
+    def __init__(self, scale: Setting | None = None, *, strength: Setting | None = None, dim: int = 0) -> None:
         super().__init__(scale, strength=strength)
         if isinstance(dim, bool) or not isinstance(dim, int):
             raise TypeError(f"GroupLaplacePrior needs one whole number as its dim, got {dim!r}.")

@@ -77,9 +77,7 @@ class EvidenceTuner:
         if attached.dataset_size is None:
             raise ValueError("EvidenceTuner needs the size of the data. Pass dataset_size= to attach.")
         if attached.mse_noise is not None and not self._regression:
-            raise ValueError(
-                "mse_noise declares that the loss is mse_loss, and it is not. Leave mse_noise out."
-            )
+            raise ValueError("mse_noise declares that the loss is mse_loss, and it is not. Leave mse_noise out.")
         self._groups: dict[str, list[Term]] = {}
         firsts: dict[int, str] = {}
         for term in filter(_is_tunable, attached.terms):
@@ -129,27 +127,19 @@ class EvidenceTuner:
     def _update(self) -> None:
         attached, groups = self._attached, self._live()
         attached.check_model()
-        squares = torch.tensor(
-            [sum(float(t.distance().square().sum()) for t in terms) for terms in groups.values()]
-        )
+        squares = torch.tensor([sum(float(t.distance().square().sum()) for t in terms) for terms in groups.values()])
         mean = ranks.total(squares) / ranks.count()
         if ranks.total(((squares - mean).abs() > 1e-4 * mean).sum()):
-            raise RuntimeError(
-                "The ranks hold different weights. EvidenceTuner needs copies of one model, as in DDP."
-            )
+            raise RuntimeError("The ranks hold different weights. EvidenceTuner needs copies of one model, as in DDP.")
         found = self._survey.measure(list(groups.values()), self._epoch)
         if not math.isfinite(sum(found.gammas) + found.squared_error + mean.sum()):
-            warnings.warn(
-                "The model's outputs are not finite, so EvidenceTuner leaves the priors alone.", stacklevel=3
-            )
+            warnings.warn("The model's outputs are not finite, so EvidenceTuner leaves the priors alone.", stacklevel=3)
             return
         if self._regression and found.squared_error > 0:
             size = attached.dataset_size or 1
             attached.mse_noise = math.sqrt(found.squared_error / max(size - sum(found.gammas), 0.05 * size))
         bound = CHANGE if self.history else FIRST_CHANGE
-        for name, gamma, square, effect in zip(
-            groups, found.gammas, mean.tolist(), found.effects, strict=False
-        ):
+        for name, gamma, square, effect in zip(groups, found.gammas, mean.tolist(), found.effects, strict=False):
             if square > 0 and gamma > 0:
                 # MacKay's update takes the curvature as fixed, and leaves a separable classifier underconfident.
                 # The evidence's full gradient leaves it overconfident. Halfway between them predicts best.
@@ -196,9 +186,7 @@ def _is_tunable(term: Term) -> bool:
     prior = term.prior
     if not isinstance(prior, GaussianPrior):
         return False
-    return isinstance(prior.strength if prior.scale is None else prior.scale, float) and _is_positive(
-        term.strengths.l2
-    )
+    return isinstance(prior.strength if prior.scale is None else prior.scale, float) and _is_positive(term.strengths.l2)
 
 
 def _is_positive(strength: Any) -> bool:

@@ -23,9 +23,7 @@ def inspecting(model: nn.Module, loader: Any, seed: int) -> Iterator[None]:
         undo.enter_context(_forked(model))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        generators = [
-            getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None))
-        ]
+        generators = [getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None))]
         for generator in {each for each in generators if isinstance(each, torch.Generator)}:
             undo.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)

@@ -34,9 +34,7 @@ class Likelihood:
             return getattr(loss_fn, "keywords", {}).get(name, getattr(function, name, default))
 
         if (reduction := option("reduction", "mean")) != "mean":
-            raise ValueError(
-                f"Priors are scaled against a mean loss, got reduction={reduction!r}. Use 'mean'."
-            )
+            raise ValueError(f"Priors are scaled against a mean loss, got reduction={reduction!r}. Use 'mean'.")
         if option("weight") is not None or option("pos_weight") is not None:
             raise ValueError("A weighted loss is not a likelihood. Give EvidenceTuner an unweighted one.")
         self.kind, self._ignored = kinds[0], option("ignore_index", -100)
@@ -92,9 +90,7 @@ class Likelihood:
         if self.kind != "categorical":
             return target - (f if self.kind == "mse" else f.sigmoid())
         if not target.is_floating_point():
-            target = torch.zeros_like(f).scatter_(
-                1, (target * (target != self._ignored)).unsqueeze(1).long(), 1.0
-            )
+            target = torch.zeros_like(f).scatter_(1, (target * (target != self._ignored)).unsqueeze(1).long(), 1.0)
         return (1 - self._smoothing) * target + self._smoothing / f.shape[1] - f.softmax(1)
 
     def separation(self, fit: Tensor) -> float:

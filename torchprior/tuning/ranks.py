@@ -25,7 +25,5 @@ def total(value: Tensor) -> Tensor:
 
 
 def refuse_shards(attached: Attached, tuner: str) -> None:
-    if any(
-        map(sharding.is_sharded, [*attached.model.parameters(), *(term.param for term in attached.terms)])
-    ):
+    if any(map(sharding.is_sharded, [*attached.model.parameters(), *(term.param for term in attached.terms)])):
         raise ValueError(f"{tuner} needs the whole model on each rank, and this one is sharded. Use DDP.")

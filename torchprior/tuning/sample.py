@@ -85,9 +85,7 @@ def _thin(kept: list[Kept], limit: int, bar: float, chunk: int) -> tuple[list[Ke
 def can_split(batch: Any, forward: Forward) -> bool:
     """Say whether row ``i`` of the output comes from row ``i`` of each tensor in the batch, and nothing else."""
     output, _ = forward(batch)
-    if not all(
-        isinstance(leaf, Tensor) and leaf.shape[:1] == output.shape[:1] for leaf in pytree.tree_leaves(batch)
-    ):
+    if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == output.shape[:1] for leaf in pytree.tree_leaves(batch)):
         return False
     rows = torch.arange(len(output) + 1).flip(0) % len(output)
     try:

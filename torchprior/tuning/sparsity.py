@@ -16,22 +16,20 @@ from torchprior.state import FORMAT, check_format
 from torchprior.term import Term
 from torchprior.tuning import ranks
 
-STEER, END = 0.4, 0.8  # the shares of the steps at which steering and cutting end
+RAMP, STEER, END = 0.175, 0.25, 0.8  # shares of the steps: see _goal
 UPDATES = 150
-SLACK = 3.0  # The prior alone is steered to this many times the requested odds of a non-zero.
-START = 0.03  # the first strength, against the data's mean pull
-RISE, FALL = 0.15, 0.5  # the most by which an update moves the multiplier's logarithm
-FLOOR = 0.05  # Each matrix keeps at least this share of the requested density.
-HELD = 1e12  # a factor on the strength that no gradient overcomes
+SLACK = 0.8  # The prior alone is steered to the requested density to this power.
 WAITING = 1e-6  # the multiplier until a step has shown how hard the data pull
-REACH = 0.7
-GAIN = 0.3
+START = 0.2  # the first strength, against the data's mean pull
+GAIN, RISE, FALL = 0.3, 0.15, 0.5  # the feedback on the multiplier's logarithm, and its limits
+FLOOR = 0.05  # Each tensor keeps at least this share of the requested density.
+HELD = 1e12  # a factor on the strength that no gradient overcomes
 
 
 class SparsityTuner:
     """Ends a run with the requested share of zeros under the sparse priors, whatever their starting strength.
 
-    For 40% of the steps it steers ``priors.multiplier`` until the prior alone has done most of the work. Up to
+    For 25% of the steps it steers ``priors.multiplier`` until the prior alone has done most of the work. Up to
     80% it also cuts the smallest weights, which the data may bring back. Then it cuts to the exact count, holds
     those zeros for good, takes the L1 shrinkage off the other weights and restores the multiplier. Gaussian and
     other smooth priors keep their strength throughout.
@@ -68,6 +66,8 @@ class SparsityTuner:
         self.history: list[dict[str, float]] = []
         ranks.refuse_shards(self._attached, "SparsityTuner")
         self._terms()
+        if not self._attached.multiplier:
+            raise ValueError("SparsityTuner steers the multiplier and does its own warm-up. Leave it above 0.")
         self._restored = self._attached.gains[1]
         self._attached.multiplier, self._attached.smooth_multiplier = WAITING, self._restored
         self._set_factors({})
@@ -103,55 +103,59 @@ class SparsityTuner:
     def step(self) -> None:
         """Count an optimizer step, and update the multiplier and the zeros if it is time."""
         if not self._priors._bindings:
-            raise RuntimeError(
-                "A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training."
-            )
+            raise RuntimeError("A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training.")
         step, end = self._step + 1, max(1, int(END * self._steps))
         if step <= end and (step == 1 or (end - step) % max(1, end // UPDATES) == 0):
-            self._update(step, step / end)
+            self._update(step, last=step == end)
         self._step = step
 
-    def _update(self, step: int, progress: float) -> None:
-        attached, terms = self._attached, self._terms()
+    def _update(self, step: int, last: bool) -> None:
+        terms = self._terms()
         sizes = [_sizes(term, term.distance()) for term in terms]
         if not all(size.isfinite().all() for size in sizes):
             raise RuntimeError("The weights are not finite: training has diverged. Lower the learning rate.")
-        total = sum(size.numel() for size in sizes)
-        density = sum(int(size.count_nonzero()) for size in sizes) / total
-        goal, cutting = self._goal(progress)
-        if attached.multiplier == WAITING:
-            pull = sum(float(_pull(term).sum()) for term in terms)
-            attached.multiplier = START * pull / sum(float(_strength(term).sum()) for term in terms) or WAITING
-        # This bypasses the setter, which would shorten the pull's average at each of these small changes.
-        change = GAIN * math.log(max(density, 1 / total) / goal)
-        attached.multiplier *= math.exp(max(-FALL, min(change, 0 if cutting else RISE)))
+        total, counts = sum(size.numel() for size in sizes), [int(size.count_nonzero()) for size in sizes]
+        goal, cutting = self._goal(END if last else step / self._steps)
+        density = max(sum(counts), 1) / total
+        self._steer(terms, density / goal, cutting)
         protected = [self._protected(term, size) for term, size in zip(terms, sizes, strict=True)]
         # The weights that keep a layer alive lose their prior once few others are left.
-        factors = {
-            term.name: (~safe).float()
-            for term, size, safe in zip(terms, sizes, protected, strict=True)
-            if size.count_nonzero() < 4 * self._floor(term)
-        }
+        thin = zip(terms, counts, protected, strict=True)
+        factors = {term.name: (~safe).float() for term, count, safe in thin if count < 4 * self._floor(term)}
         if cutting:
             cuts = _choose(terms, sizes, protected, round((1 - goal) * total))
-            for term, cut in zip(terms, cuts, strict=True):
-                term.param.copy_(torch.where(cut, tensor_like(term.placed().loc, term.param), term.param))
-            density = min(density, goal)
+            for term, size, cut in zip(terms, sizes, cuts, strict=True):
+                loc = tensor_like(term.placed().loc, term.param)
+                term.param.copy_(torch.where(cut, loc, term.param))
+                if last:
+                    factors[term.name] = HELD * cut.float()
+                    # Where the prior has overshot, the zeros that are set free must leave loc, gradient or not.
+                    term.param.copy_(torch.where(~cut & (size == 0), loc + 1e-4 * size.max(), term.param))
+            density = goal if last else min(density, goal)
+        attached = self._attached
         self.history.append(
             {"step": step, "sparsity": 1 - density, "goal": 1 - goal, "multiplier": attached.multiplier}
         )
-        if progress == 1:
-            factors = {term.name: HELD * cut.float() for term, cut in zip(terms, cuts, strict=True)}
-            attached.multiplier, attached.smooth_multiplier = self._restored or 1.0, None
         self._set_factors(factors)
+        if last:
+            attached.multiplier, attached.smooth_multiplier = self._restored, None
+
+    def _steer(self, terms: list[Term], excess: float, cutting: bool) -> None:
+        """Move the multiplier, given the density over the goal. Once cutting has begun, it only falls."""
+        attached = self._attached
+        if attached.multiplier == WAITING:
+            pull = sum(float(_pull(term).sum()) for term in terms)
+            attached.multiplier = START * pull / sum(float(_strength(term).sum()) for term in terms) or WAITING
+        else:  # This bypasses the setter, which would shorten the pull's average at each of these small changes.
+            attached.multiplier *= math.exp(max(-FALL, min(GAIN * math.log(excess), 0 if cutting else RISE)))
 
     def _goal(self, progress: float) -> tuple[float, bool]:
         """Return the density that is wanted now, and whether to cut to it."""
-        final, turn = 1 - self._target, STEER / END
-        loose = SLACK * final / (SLACK * final + self._target)
-        if progress < turn:
-            return loose + (1 - loose) * max(0, 1 - progress / turn / REACH) ** 3, False
-        return final * (loose / final) ** (((1 - progress) / (1 - turn)) ** 2), True
+        final = 1 - self._target
+        loose = final**SLACK
+        if progress < STEER:
+            return loose + (1 - loose) * max(0, 1 - progress / RAMP) ** 3, False
+        return final * (loose / final) ** (((END - progress) / (END - STEER)) ** 2), True
 
     def _protected(self, term: Term, size: Tensor) -> Tensor:
         """Mark what must not be cut: the largest few of the tensor, and all that have no prior."""
@@ -180,18 +184,9 @@ class SparsityTuner:
         """Take over a saved state, and put the priors back as it had set them."""
         check_format(state, "SparsityTuner", list(self.state_dict()))
         if state["shapes"] != self._shapes():
-            raise ValueError(
-                "This state is from other sparse priors. Nothing was loaded. Attach as in the saved run."
-            )
-        self._step, self._restored, self.history = (
-            state["step"],
-            state["restored"],
-            copy.deepcopy(state["history"]),
-        )
-        self._attached.multiplier, self._attached.smooth_multiplier = (
-            state["multiplier"],
-            state["smooth_multiplier"],
-        )
+            raise ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
+        self._step, self._restored, self.history = (state["step"], state["restored"], copy.deepcopy(state["history"]))
+        self._attached.multiplier, self._attached.smooth_multiplier = (state["multiplier"], state["smooth_multiplier"])
         self._set_factors({name: factor.clone() for name, factor in state["factors"].items()})
 
 

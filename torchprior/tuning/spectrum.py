@@ -21,9 +21,7 @@ def exact(curvature: Curvature, ridge: Tensor, groups: list[slice]) -> list[floa
     full = h + ridge.cpu().double().diag()
     if not full.isfinite().all():
         return [math.nan] * len(groups)
-    size = (
-        full.diagonal().clamp(min=1e-150).sqrt()
-    )  # Features in unlike units must not look like a null space.
+    size = full.diagonal().clamp(min=1e-150).sqrt()  # Features in unlike units must not look like a null space.
     outer = size.outer(size)
     inverse = torch.linalg.pinv(full / outer, rtol=torch.finfo(curvature.dtype).eps)
     return [float((inverse * h / outer)[group].sum()) for group in groups]
@@ -64,9 +62,7 @@ def _probe(curvature: Curvature, whiten: Tensor, groups: list[slice], steps: int
     gamma = math.sqrt(lanczos.lower * lanczos.upper)
     if not 0 < gamma < math.inf:
         return torch.full((len(groups),), 0 if gamma == 0 else math.nan), len(sketches)
-    diagonal, beside = (
-        torch.tensor(part, dtype=torch.float64) for part in (lanczos.diagonal, lanczos.beside)
-    )
+    diagonal, beside = (torch.tensor(part, dtype=torch.float64) for part in (lanczos.diagonal, lanczos.beside))
     values, vectors = torch.linalg.eigh(diagonal.diag() + beside[1:-1].diag(-1))
     combination = vectors @ (vectors[0] * (values.clamp(min=0) + 1).rsqrt())
     norms = (torch.stack(sketches, -1).double() @ combination).square().sum(1)
@@ -101,10 +97,7 @@ class _Lanczos:
             for a, b in zip(self.diagonal, self.beside, strict=False):
                 pivot = max(a - b * b / pivot, 1e-30)
             # Gauss quadrature ends the continued fraction here. Gauss-Radau adds a row with an eigenvalue of 0.
-            self.lower, self.upper = (
-                self._fraction(math.inf),
-                self._fraction(self.beside[-1] ** 2 / pivot + 1),
-            )
+            self.lower, self.upper = (self._fraction(math.inf), self._fraction(self.beside[-1] ** 2 / pivot + 1))
             if not self.upper > self.lower * (1 + TOLERANCE):
                 return
             v, previous = w / self.beside[-1], v

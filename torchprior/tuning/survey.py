@@ -33,17 +33,10 @@ class Survey:
     """``interval`` is the number of epochs that pays for one measurement."""
 
     def __init__(
-        self,
-        attached: Attached,
-        likelihood: Likelihood,
-        loader: Iterable,
-        forward: Callable | None,
-        interval: float,
+        self, attached: Attached, likelihood: Likelihood, loader: Iterable, forward: Callable | None, interval: float
     ) -> None:
         if isinstance(loader, Iterator) or not isinstance(loader, Iterable):
-            raise TypeError(
-                f"The loader is read many times: pass a DataLoader or a list, not {type(loader).__name__}."
-            )
+            raise TypeError(f"The loader is read many times: pass a DataLoader or a list, not {type(loader).__name__}.")
         self.attached, self.likelihood, self.loader = attached, likelihood, loader
         self._forward = forward or _inputs_and_targets
         # DDP's forward would prepare for a backward pass that never comes.
@@ -67,13 +60,7 @@ class Survey:
         size, count = self.attached.dataset_size, ranks.count()
         assert size is not None
         # drop_last loses up to a batch on each rank, and DistributedSampler repeats up to an example.
-        lost = (
-            seen.batches
-            if getattr(self.loader, "drop_last", False)
-            else seen.examples
-            if count > 1
-            else math.inf
-        )
+        lost = seen.batches if getattr(self.loader, "drop_last", False) else seen.examples if count > 1 else math.inf
         local = [seen.targets, seen.targets / max(lost, 1), seen.batches == 0]
         found, slack, empty = ranks.total(torch.tensor(local, dtype=torch.float64)).tolist()
         if empty or all(abs(found - copies * size) > slack for copies in (1, count)):
@@ -103,11 +90,7 @@ class Survey:
         tuned = [term.param for group in groups for term in group]
         known = set(map(id, tuned))
         params = [*tuned, *(p for p in self.model.parameters() if p.requires_grad and id(p) not in known)]
-        ends = (
-            torch.tensor([0, *(sum(term.param.numel() for term in group) for group in groups)])
-            .cumsum(0)
-            .tolist()
-        )
+        ends = torch.tensor([0, *(sum(term.param.numel() for term in group) for group in groups)]).cumsum(0).tolist()
         slices = list(map(slice, ends, [*ends[1:], None]))
         with inspection.inspecting(self.model, self.loader, seed * ranks.count() + ranks.index()):
             seen = scan(self.loader, self.forward, self.likelihood, self.limit, self.chunk)
@@ -116,9 +99,7 @@ class Survey:
             sample = [(batch, weight * weights) for batch, weights in seen.sample]
             effects = torch.zeros(len(groups))
             for row, group in enumerate(groups if sample else ()):
-                effects[row] = inspection.effect_of_doubling(
-                    self.model, lambda: self.forward(sample[0][0])[0], group
-                )
+                effects[row] = inspection.effect_of_doubling(self.model, lambda: self.forward(sample[0][0])[0], group)
             curvature = Curvature(params, sample, self.forward, self.likelihood, ranks.total)
             ridge = self._ridge(params).to(params[0].device, curvature.dtype)
             # Lanczos needs a prior on everything. Where there is none, the weakest tuned one stands in.

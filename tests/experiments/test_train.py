@@ -1,0 +1,147 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import Lasso
+
+from torchprior.experiments import config_file, data, train
+from torchprior.experiments.cli import main
+from torchprior.experiments.training import Run
+
+SHIPPED = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.toml"))
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+@pytest.mark.parametrize("name", [name for name in SHIPPED if "mnist" not in name])
+def test_shipped_configs_learn(cli, configs, name):
+    assert "strength" in cli("train", configs / f"{name}.toml")
+    folder = Path("runs", f"{name}-001")
+    assert {p.name for p in folder.iterdir()} == {
+        "config.toml",
+        "checkpoint.pt",
+        "weights.pt",
+        "figure.png",
+        "metrics.json",
+    }
+    final = metrics(folder)["final"]
+    assert final["test_accuracy"] > 0.92 if "test_accuracy" in final else final["test_loss"] < 0.8
+    assert (final["sparsity"] > 0.1) == any(word in name for word in ("laplace", "elastic", "sparsity"))
+    assert bool(metrics(folder)["tuner"]) == (name in ("mlp-sparsity", "mlp-evidence", "line"))
+
+
+def test_the_saved_lasso_is_scikit_learns(cli, configs):
+    cli("train", configs / "linear-laplace.toml", "--out", "run")
+    config = config_file.read(Path("run/config.toml"))
+    split = data.load(config.data, config.seed, torch.float64, torch.device("cpu"))
+    expected = Lasso(0.7**2 / (60 * 0.1), tol=1e-10).fit(split.x, split.y).coef_
+    found = torch.load("run/weights.pt", weights_only=True)["0.weight"][0].numpy()
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+    assert ((found == 0) == (expected == 0)).all()
+
+
+def test_runs_never_overwrite(cli, configs):
+    command = "train", configs / "linear-gaussian.toml", "--set", "training.epochs=2", "--set", "priors=[]"
+    cli(*command), cli(*command)
+    assert metrics("runs/linear-gaussian-001") == metrics("runs/linear-gaussian-002")
+    cli(*command, "--out", "runs/linear-gaussian-001", fails="never overwrites")
+    cli("train", "--resume", "runs/linear-gaussian-001", fails="has finished")
+
+
+@pytest.mark.parametrize("name", ["linear-gaussian", "line", "mlp-sparsity"])
+def test_a_diverged_run_says_so(cli, configs, name):
+    settings = "--set=training.optimizer=sgd", "--set=training.lr=1e6"
+    cli("train", configs / f"{name}.toml", *settings, "--out", "run", fails="diverged")
+    assert not Path("run/weights.pt").exists()
+
+
+def interrupt(patch, owner, name, call):
+    original, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def wrapper(*arguments):
+        result = original(*arguments)
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return result
+
+    patch.setattr(owner, name, wrapper)
+
+
+@pytest.mark.parametrize("name", ["mlp-sparsity", "mlp-evidence", "mlp-group-laplace"])
+@pytest.mark.parametrize("during", [(Run, "evaluate", 1), (Run, "evaluate", 5), (torch, "save", 7)])
+def test_resuming_after_ctrl_c_is_bit_for_bit(cli, configs, monkeypatch, name, during):
+    command = "train", configs / f"{name}.toml", "--set", "training.epochs=10"
+    monkeypatch.setattr(train, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(train.train_figure, "draw", lambda _: train.train_figure.Figure())
+    cli(*command, "--out", "whole")
+    with monkeypatch.context() as patch:
+        interrupt(patch, *during)
+        cli(*command, "--out", "cut", fails="torchprior train --resume cut")
+    assert not list(Path("cut").glob("*.partial"))
+    cli(*command, "--set", "seed=1", "--out", "cut", "--resume", fails="another config")
+    cli(*command, "--out", "cut", "--resume")
+    assert metrics("cut") == metrics("whole")
+
+
+def test_resuming_after_a_kill(cli, configs):
+    command = ["train", str(configs / "mlp-laplace.toml"), "--set", "training.epochs=150"]
+    code = (
+        "import sys; from torchprior.experiments.cli import main, torch; torch.set_num_threads(1); main(sys.argv[1:])"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, *command, "--out", "cut"]) as process:
+        while not Path("cut/checkpoint.pt").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    good, config = Path("cut/checkpoint.pt").read_bytes(), Path("cut/config.toml").read_text()
+    Path("cut/checkpoint.pt").write_bytes(good[:1000])
+    cli("train", "--resume", "cut", fails="Cannot read cut/checkpoint.pt")
+    Path("cut/checkpoint.pt").write_bytes(good)
+    Path("cut/config.toml").write_text(config.replace("[100]", "[50]"))
+    cli("train", "--resume", "cut", fails="has changed")
+    Path("cut/config.toml").write_text(config)
+    cli("train", "--resume", "cut")
+    cli(*command, "--out", "whole")
+    assert metrics("cut") == metrics("whole")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("", "required"),
+        ("trian", "Did you mean 'train'?"),
+        ("train", "needs a CONFIG"),
+        ("train lin.toml", "There is no file lin.toml. Did you mean 'line.toml'?"),
+        ("train .", "directory"),
+        ("train line.toml --devise cpu", "Did you mean '--device'?"),
+        ("train line.toml seed=1", "--set seed=1"),
+        ("train line.toml --device gpu", "Cannot use --device gpu"),
+        ("train line.toml --device cuda:99", "Cannot use --device"),
+        ("train line.toml --out line.toml/run", "line.toml"),
+        ("train --resume", "needs the one folder"),
+        ("train --resume .", "not a run's folder"),
+        ("compare --set seed=1", "none was given"),
+        ("compare line.toml", "no tuner"),
+    ],
+)
+def test_commands_typed_wrongly(cli, configs, command, message):
+    Path("line.toml").write_text((configs / "line.toml").read_text())
+    cli(*command.split(), fails=message)
+
+
+@pytest.mark.parametrize(
+    ("command", "text"), [("--version", "torchprior 0."), ("--help", "compare"), ("train -h", "--resume")]
+)
+def test_help_and_version(capsys, command, text):
+    with pytest.raises(SystemExit, match="0"):
+        main(command.split())
+    assert text in capsys.readouterr().out

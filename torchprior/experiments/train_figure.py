@@ -1,0 +1,97 @@
+"""The figure of one run: learning curves, the weights under each prior's density, and what a tuner did."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+import torchprior
+from torchprior.experiments import building
+from torchprior.experiments.training import Run
+
+MOST_PRIORS = 3  # panels
+
+
+def draw(run: Run) -> Figure:
+    priors: dict[tuple, list[str]] = {}
+    for name, saved in building.strengths_of(run.priors).items():
+        priors.setdefault(tuple(saved[key] for key in ("loc", "l1", "l2", "dim")), []).append(name)
+    shown = list(priors.items())[:MOST_PRIORS] or [((0.0, None, None, None), list(run.model.state_dict()))]
+    panels = 1 + len(shown) + (run.tuner is not None)
+    figure = Figure((4.6 * panels, 3.8), dpi=120, layout="constrained")
+    axes = figure.subplots(1, panels)
+    _curves(axes[0], run)
+    for ax, (strengths, names) in zip(axes[1:], shown, strict=False):
+        _weights(ax, run, names, *strengths)
+    if run.tuner is not None:
+        _tuned(axes[-1], run.tuner)
+    return figure
+
+
+def _curves(ax: Axes, run: Run) -> None:
+    epochs = [row["epoch"] for row in run.history]
+    for key, label in (("train_loss", "training"), ("test_loss", "held out")):
+        ax.plot(epochs, [row[key] for row in run.history], label=label, marker="." if len(epochs) < 30 else "")
+    loss = "mean squared error" if run.split.regression else "cross-entropy"
+    ax.set(xlabel="epoch", ylabel=loss, yscale="log", title=f"{run.config.model.kind} on {run.config.data.name}")
+    ax.legend()
+
+
+def _weights(ax: Axes, run: Run, names: list[str], loc: float, l1: Any, l2: Any, dim: int | None) -> None:
+    tensors = [run.model.get_parameter(name).detach().cpu().double() for name in names]
+    groups = [] if dim is None else [t.movedim(dim, 0).reshape(t.shape[dim], -1) for t in tensors]
+    values = torch.cat([group.norm(dim=1) for group in groups] or [tensor.flatten() for tensor in tensors])
+    reach = 1.2 * (values - loc).abs().max().item() or 1.0
+    low, high, many = 0 if groups else loc - reach, loc + reach, len(values) > 100
+    heights = ax.hist(values, 41 if many else 15, range=(low, high), density=True, color="0.7", label="trained")[0]
+    if run.priors is not None and (l1 or l2):
+        noise = run.priors.state_dict()["mse_noise"]
+        unit = (1 if noise is None else 2 * noise**2) / len(run.split.y)
+        grid, label = torch.linspace(low, high, 401, dtype=torch.float64), "the prior's density"
+        if groups:  # The norm of a group of n weights is gamma-distributed, with shape n.
+            laws = [torch.distributions.Gamma(group.shape[1], l1 / unit) for group in groups]
+            parts = [len(group) * law.log_prob(grid).exp() for group, law in zip(groups, laws, strict=True)]
+            density, label = torch.stack(parts).sum(0) / len(values), f"{label} (mean {laws[0].mean:.3g})"
+        else:
+            density = _prior(loc, l1, l2, unit).log_prob(grid).exp()
+        ax.plot(grid, density, color="C3", label=label)
+    if many:
+        shown = np.asarray(heights)[np.asarray(heights) > 0]
+        ax.set(yscale="log", ylim=(shown.min() / 3, shown.max() * 10))
+    else:
+        ax.margins(y=0.3)
+    title = ", ".join(names[:2]) + (", ..." if len(names) > 2 else "")
+    title += f": {(values.float() == loc).double().mean():.1%} zeros" if l1 else ""
+    ax.set(xlabel="norm of a group" if groups else "weight", ylabel="density", title=title)
+    ax.legend()
+
+
+def _prior(loc: float, l1: float | None, l2: float | None, unit: float) -> torchprior.Prior:
+    laplace = torchprior.LaplacePrior(unit / l1, loc=loc) if l1 else None
+    gaussian = torchprior.GaussianPrior((unit / l2) ** 0.5, loc=loc) if l2 else None
+    prior = torchprior.ElasticNetPrior(laplace, gaussian) if laplace and gaussian else laplace or gaussian
+    assert prior is not None
+    return prior
+
+
+def _tuned(ax: Axes, tuner: torchprior.EvidenceTuner | torchprior.SparsityTuner) -> None:
+    history: list[dict[str, Any]] = tuner.history
+    if isinstance(tuner, torchprior.EvidenceTuner):
+        epochs = [row["epoch"] for row in history]
+        for name in history[0]["scale"] if history else ():
+            ax.plot(epochs, [row["scale"][name] for row in history], "o-", label=f"scale ({name}, ...)")
+        if history and history[0]["mse_noise"]:
+            ax.plot(epochs, [row["mse_noise"] for row in history], "s-", label="mse_noise")
+        ax.margins(y=1)
+        ax.set(xlabel="epoch", ylim=(0, None), title="What the evidence chose")
+    else:
+        steps = [row["step"] for row in history]
+        ax.plot(steps, [row["goal"] for row in history], "--", color="0.5", label="goal")
+        ax.plot(steps, [row["sparsity"] for row in history], label="zeros")
+        ax.set(xlabel="step", ylabel="share of zeros", title="The way to the target")
+        twin = ax.twinx()
+        twin.semilogy(steps, [row["multiplier"] for row in history], color="C1")
+        twin.set_ylabel("multiplier", color="C1")
+    ax.legend(loc="lower right")

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.problems import flat, mlp, weights
+from tests.problems import batches, flat, mlp, train, weights
 from torchprior import WEIGHTS, GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
 
 UNIT = GaussianPrior(strength=1)
@@ -126,3 +126,22 @@ def test_work_grows_linearly_with_the_number_of_tensors():
         return len(events)
 
     assert calls(400) < 10.5 * calls(40)
+
+
+@pytest.mark.parametrize("back_end", ["", "eager"])
+def test_a_first_use_in_inference_mode_does_not_spoil_training(monkeypatch, back_end):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)
+    results = []
+    for validate_first in (False, True):
+        model = mlp(torch.float32)
+        priors = attach(model, LaplacePrior(torch.full((6,), 0.5)), on="0.weight", dataset_size=50)
+        priors.add(torch.distributions.Cauchy(0.0, 1.0), on="2.*")
+        model.double()
+        with torch.inference_mode(validate_first):
+            priors.penalty(), priors.load_state_dict(priors.state_dict()), priors.penalty()
+        priors.log_prob().backward()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        train(model, optimizer, batches(2), priors.penalty)
+        priors.bind(optimizer)
+        results.append(train(model, optimizer, batches(5)))
+    assert torch.equal(*results)

@@ -73,13 +73,29 @@ def test_the_user_is_told_when_another_optimizer_does_the_training(fused):
             priors.penalty()
 
 
-def test_stepping_twice_on_the_same_gradients_is_reported():
+def test_stepping_twice_on_the_same_gradients_is_refused():
     model = weights(1)
     optimizer = optim.SGD(model.parameters(), lr=0.2)
     attach(model, GAUSSIAN).bind(optimizer)
     step(model, optimizer)
-    with pytest.warns(UserWarning, match="count twice"):
-        optimizer.step()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="count twice"):
+            optimizer.step()
+    assert step(model, optimizer) == 0.81
+
+
+def test_a_closure_that_is_called_again_only_for_its_loss():
+    class Peeking(optim.SGD):
+        def step(self, closure):
+            closure()
+            return super().step(closure)
+
+    model = weights(1)
+    optimizer = Peeking(model.parameters(), lr=0.2)
+    attach(model, GAUSSIAN).bind(optimizer)
+    model.weight.grad = torch.zeros_like(model.weight)
+    optimizer.step(lambda: 0.0)
+    assert model.weight.item() == pytest.approx(0.9)
 
 
 def test_a_second_prior_on_a_parameter_is_refused():
@@ -149,3 +165,12 @@ def test_optimizers_that_would_lose_the_prior_are_refused(make, error, message):
     model = mlp()
     with pytest.raises(error, match=message):
         attach(model, GAUSSIAN).bind(*make(model.parameters()))
+
+
+def test_a_loaded_loc_that_decay_would_disturb_is_refused():
+    model = weights(1)
+    optimizer, priors = optim.AdamW(model.parameters()), attach(model, LaplacePrior(strength=1))
+    priors.bind(optimizer)
+    priors.load_state_dict(attach(model, LaplacePrior(strength=1, loc=2)).state_dict())
+    with pytest.raises(ValueError, match="also decays it"):
+        step(model, optimizer)

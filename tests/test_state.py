@@ -98,7 +98,7 @@ def test_format_1_as_written_by_release_0_1():
     model.weight.data, model.weight.grad = torch.tensor([[1.0, 1.0]]), torch.zeros(1, 2)
     saved = {"prior": "LaplacePrior", "shape": (1, 2), "dim": None, "loc": torch.ones(2), "l1": 0.5, "l2": None}
     saved |= {"weight": None, "factor": None, "pull": torch.tensor([[0.5, 4.0]]), "age": torch.tensor(100.0)}
-    settings = {"dataset_size": 10, "mse_noise": None, "multiplier": 2.0, "smooth_multiplier": None}
+    settings = {"dataset_size": 10, "mse_noise": None, "multiplier": 2.0, "smooth_multiplier": None, "steps": 400}
     priors, optimizer = attach(model, LaplacePrior(strength=7)), torch.optim.SGD(model.parameters(), lr=0.1)
     priors.load_state_dict({"kind": "Priors", "format": 1, **settings, "parameters": {"weight": saved}})
     priors.bind(optimizer)

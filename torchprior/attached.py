@@ -14,7 +14,8 @@ from torchprior.catalogue import Catalogue, Entry
 from torchprior.kernels.rules import WINDOW
 from torchprior.priors.base import Prior
 from torchprior.priors.distribution import DistributionPrior
-from torchprior.term import Term, refuse_unsupported
+from torchprior.suitability import refuse_unsupported
+from torchprior.term import Term
 
 
 class Attached:
@@ -33,6 +34,7 @@ class Attached:
         self.multiplier = 1.0
         # While SparsityTuner steers the multiplier, this stands in for it on everything but L1.
         self.smooth_multiplier: float | None = None
+        self.steps = 0  # bound steps so far
         self.revision = 0  # Raise it after changing the terms, so that what was prepared from them is redone.
         self.slots = Catalogue(model).slots
 

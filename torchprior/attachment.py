@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.optim import Optimizer
@@ -12,6 +11,7 @@ from torchprior import state as saving
 from torchprior import summary
 from torchprior.attached import Attached
 from torchprior.binding import Binding
+from torchprior.bound_penalty import BoundPenalty
 from torchprior.penalty import Penalty
 from torchprior.priors.base import Prior
 from torchprior.selection import Selector, select
@@ -40,6 +40,7 @@ def attach(
             deviation. Without it the loss is taken to be a mean negative log-likelihood.
 
     Example:
+        >>> import torch
         >>> from torchprior import GaussianPrior
         >>> model = nn.Linear(2, 1, bias=False)
         >>> model.weight.data = torch.tensor([[3.0, 4.0]])
@@ -53,11 +54,12 @@ class Priors:
     """The priors on one model, as made by :func:`attach`. A parameter counts only while it requires grad."""
 
     # A misspelt attribute must raise, or the prior would silently keep its old strength.
-    __slots__ = ("__weakref__", "_attached", "_bindings", "_penalty")
+    __slots__ = ("__weakref__", "_attached", "_bindings", "_bound_penalty", "_penalty")
 
     def __init__(self, attached: Attached) -> None:
         self._attached = attached
         self._penalty = Penalty(attached)
+        self._bound_penalty = BoundPenalty(self._penalty)
         self._bindings: list[Binding] = []
 
     def add(
@@ -75,18 +77,14 @@ class Priors:
 
         While the priors are bound it has its value but no gradient, so that they do not count twice.
         """
-        if not self._bindings:
-            value = self._penalty()
-            if value.requires_grad and _under_opacus(self._attached):
-                raise RuntimeError(
-                    "Opacus builds gradients from the examples alone, and would drop this penalty. "
-                    "Use priors.bind(optimizer)."
-                )
-            return value
-        with torch.no_grad():
-            value = self._penalty()
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            return self._bindings[-1]._observe(value)
+        if self._bindings:
+            return self._bound_penalty()
+        value = self._penalty()
+        if value.requires_grad and _under_opacus(self._attached):
+            raise RuntimeError(
+                "Opacus builds gradients from the examples alone, and would drop this penalty. "
+                "Use priors.bind(optimizer)."
+            )
         return value
 
     def bind(self, *optimizers: Optimizer) -> Binding:
@@ -96,6 +94,7 @@ class Priors:
         which is also a context manager.
 
         Example:
+            >>> import torch
             >>> from torchprior import LaplacePrior
             >>> model = nn.Linear(2, 1, bias=False)
             >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
@@ -107,7 +106,7 @@ class Priors:
             >>> model.weight.data
             tensor([[2., 0.]])
         """
-        return Binding(self._penalty, optimizers, self._bindings)
+        return Binding(self._attached, self._bound_penalty, optimizers, self._bindings)
 
     @property
     def multiplier(self) -> float:

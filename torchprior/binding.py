@@ -1,8 +1,7 @@
 """A set of priors bound to optimizers: which optimizer applies which term, and what may not be bound."""
 
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -12,8 +11,8 @@ from torch.optim import Optimizer
 
 from torchprior import optimizers, sharding
 from torchprior.attached import Attached
+from torchprior.bound_penalty import BoundPenalty
 from torchprior.hooks import Hooks
-from torchprior.penalty import Penalty
 from torchprior.stepping import Stepper
 from torchprior.term import Term
 
@@ -23,22 +22,21 @@ _BOUND: "weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Binding]]" = weakr
 class Binding:
     """The handle that ``bind`` returns. The priors act until :meth:`remove`, or the end of a ``with`` block."""
 
-    def __init__(self, penalty: Penalty, given: Sequence[Any], siblings: list["Binding"]) -> None:
+    def __init__(
+        self, attached: Attached, penalty: BoundPenalty, given: Sequence[Any], siblings: list["Binding"]
+    ) -> None:
         if not given:
             raise TypeError("bind needs at least one optimizer.")
-        self._attached: Attached = penalty.attached
-        self._penalty, self._siblings = penalty, siblings
+        self._attached, self._penalty, self._siblings = attached, penalty, siblings
         found = [optimizers.unwrap(optimizer) for optimizer in given]
         # The optimizers own this object through their hooks. Their state goes when the user drops them.
         self._optimizers = [weakref.ref(optimizer) for optimizer in found]
         self._seen: list[list[tuple]] = []
         self._steppers: list[list[Stepper]] = []
         self._unowned: list[Tensor] = []
+        self._revision = attached.revision
         self._assign()
-        self._idle: list[Tensor] = []
-        self._calls = 0
-        self._probes: list[Tensor] | None = None
-        self._hooks = [Hooks(one, partial(self._current, i), self._evaluate) for i, one in enumerate(found)]
+        self._hooks = [Hooks(one, partial(self._current, i), penalty.evaluate) for i, one in enumerate(found)]
         for optimizer in found:
             _BOUND.setdefault(optimizer, weakref.WeakSet()).add(self)
         siblings.append(self)
@@ -62,22 +60,24 @@ class Binding:
         self.remove()
 
     def _current(self, index: int) -> list[Stepper]:
-        self._calls = 0
+        self._penalty.calls = 0
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("A CUDA graph would freeze a bound prior as it is now. Capture penalty() instead.")
-        if _outline(self._optimizers[index]()) != self._seen[index] or (
-            self._unowned and any(param.requires_grad for param in self._unowned)
+        if (
+            _outline(self._optimizers[index]()) != self._seen[index]
+            or self._revision != self._attached.revision
+            or (self._unowned and any(param.requires_grad for param in self._unowned))
         ):
             self._assign()
         return self._steppers[index]
 
     def _assign(self) -> None:
-        """Give each term to the optimizer that holds its parameter. Runs again when parameter groups change."""
+        """Give each term to the optimizer that holds its parameter. Runs again when groups or terms change."""
         attached = self._attached
         neighbours = {key: entry.param for key, entry in attached.catalogue().entries.items()}
         terms = {id(term.param): term for term in attached.terms}
         owned: set[int] = set()
-        shares: list[dict[float, list[Term]]] = []
+        shares: list[dict[tuple[bool, bool], list[Term]]] = []
         for reference in self._optimizers:
             shares.append({})
             if (optimizer := reference()) is None:
@@ -90,7 +90,7 @@ class Binding:
                 for term in (terms[id(param)] for param in group["params"] if id(param) in terms):
                     _refuse_doubling(term, optimizer, group, id(term.param) in taken, id(term.param) in owned)
                     owned.add(id(term.param))
-                    shares[-1].setdefault(-1.0 if group.get("maximize") else 1.0, []).append(term)
+                    shares[-1].setdefault((bool(group.get("maximize")), bool(group.get("fused"))), []).append(term)
                     sparse |= term.sparse
             optimizers.refuse_unsupported(optimizer, sparse)
         unowned = [term for key, term in terms.items() if key not in owned]
@@ -100,50 +100,9 @@ class Binding:
                 "would be lost. Pass all optimizers to one bind(), freeze it, or leave it out with exclude=."
             )
         near = list(neighbours.values())
-        self._steppers = [[Stepper(attached, part, sign, near) for sign, part in share.items()] for share in shares]
+        self._steppers = [[Stepper(attached, part, near, *kind) for kind, part in share.items()] for share in shares]
         self._seen = [_outline(reference()) for reference in self._optimizers]
-        self._unowned = [term.param for term in unowned]
-
-    def _observe(self, value: Tensor) -> Tensor:
-        """Take note of a bound ``penalty()`` that may be on its way into a loss, and return what to hand out."""
-        if self._probes is not None:
-            self._probes.append(value.requires_grad_())
-            return value
-        # Accumulation also gives many calls between steps, but it leaves the weights as they are. Comparing
-        # values waits for the device, so it is done ever more rarely.
-        self._calls += 1
-        if self._calls & (self._calls - 1) == 0 and self._attached.multiplier:
-            self._idle = [*(self._idle[-2:] if self._calls > 1 else []), value / self._attached.multiplier]
-            if self._calls >= 8 and len(self._idle) == 3 and not any(map(_close, self._idle, self._idle[1:])):
-                warnings.warn(
-                    "The weights keep changing, but the optimizer that these priors are bound to does not step, "
-                    "and a bound penalty() has no gradient: the priors are not acting. Bind the new optimizer.",
-                    stacklevel=3,
-                )
-        return value
-
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        """Run a line search's closure. Its value must hold the penalty once, whether or not it adds it itself."""
-        probes: list[Tensor] = []
-        self._probes = probes
-        try:
-            loss = closure()
-        finally:
-            self._probes = None
-        if loss is None:
-            return None
-        missing: Any = 1.0
-        for probe in probes:
-            share = probe.grad
-            if share is None and getattr(loss, "requires_grad", False):
-                (share,) = torch.autograd.grad(loss, probe, retain_graph=True, allow_unused=True)
-            missing = missing if share is None else missing - share
-        with torch.no_grad():
-            return loss + missing * self._penalty()
-
-
-def _close(a: Tensor, b: Tensor) -> bool:
-    return torch.allclose(a, b, rtol=4 * torch.finfo(a.dtype).eps, atol=0, equal_nan=True)
+        self._unowned, self._revision = [term.param for term in unowned], attached.revision
 
 
 def _outline(optimizer: Optimizer | None) -> list[tuple]:

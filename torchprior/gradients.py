@@ -37,7 +37,8 @@ class Gradients:
             grads = [None if grad is None else self._conform(row, grad) for row, grad in enumerate(grads)]
             pointers = [0 if grad is None else grad.data_ptr() for grad in grads]
             self._strides = [None if grad is None else grad.stride() for grad in grads]
-        others = [sharding.local(grad) for p in self._neighbours if (grad := p.grad) is not None and not grad.is_sparse]
+        others = [g for p in self._neighbours if (g := p.grad) is not None and g.layout == torch.strided]
+        others = others and list(map(sharding.local, others))
         everywhere = pointers + list(map(Tensor.data_ptr, others))
         if everywhere != self._apart:
             shared = _overlapping(everywhere, self.plan.sizes + [grad.nbytes for grad in others])

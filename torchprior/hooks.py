@@ -1,7 +1,6 @@
 """The step hooks on one optimizer: they find the moment at which a prior must act, exactly once per step."""
 
 import inspect
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -34,11 +33,11 @@ class Hooks:
 
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
         # An open step is either a subclass calling super().step(), or one that raised and so never closed.
-        retry = self._depth > 0
-        self._depth = _open_steps(optimizer) if retry else 1
+        failed = self._depth > 0
+        self._depth = _open_steps(optimizer) if failed else 1
         if self._depth > 1:
             return None
-        self._applied = None
+        retry, self._applied = failed and self._applied is not None, None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._apply(optimizer, retry)
@@ -59,14 +58,13 @@ class Hooks:
         if self._mark is not None:
             param, reference, version = self._mark
             if (grad := param.grad) is not None and grad is reference() and grad._version == version:
-                if retry:  # The weights have not moved, so the gradients are right as they are.
-                    self._applied = steppers
-                    return
-                warnings.warn(
-                    "optimizer.step() ran again on gradients that already hold the bound priors', so they "
-                    "count twice. Compute the gradients anew before each step.",
-                    stacklevel=1,
-                )
+                if not (retry or self._applied):
+                    raise RuntimeError(
+                        "optimizer.step() was called again on gradients that already hold the bound priors', which "
+                        "would count twice. Compute the gradients anew, and write them to .grad, not to .grad.data."
+                    )
+                self._applied = steppers  # This is still the same step, so the gradients are right as they are.
+                return
         # GradScaler sets these for a fused optimizer, which unscales and skips by itself.
         scale, skip = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
         skip = torch.as_tensor(skip).reshape(()) if skip is not None else None

@@ -9,12 +9,14 @@ from torchprior import sharding
 from torchprior.attached import Attached
 from torchprior.kernels import back_end, batch_key
 from torchprior.kernels.batch import Batch, Operands
+from torchprior.priors.values import outlasting
 from torchprior.term import Term
 
 
 class Plan:
     """Covers those of ``terms`` that are trainable. Each batch is a slice of them, and ``others`` is the rest."""
 
+    @outlasting()
     def __init__(self, attached: Attached, terms: Sequence[Term], remember: bool) -> None:
         self._attached, self._revision = attached, attached.revision
         self._watched = [term.param for term in terms]

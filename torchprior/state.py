@@ -12,11 +12,11 @@ from torchprior.attached import Attached
 from torchprior.kernels.batch import Memory
 from torchprior.priors.base import Strengths
 from torchprior.priors.distribution import DistributionPrior
-from torchprior.priors.values import copied
+from torchprior.priors.values import copied, outlasting
 from torchprior.term import Term
 
 FORMAT = 1
-_SETTINGS = ("dataset_size", "mse_noise", "multiplier", "smooth_multiplier")
+_SETTINGS = ("dataset_size", "mse_noise", "multiplier", "smooth_multiplier", "steps")
 
 
 def check_format(state: Any, kind: str, keys: Sequence[str]) -> None:
@@ -65,6 +65,7 @@ def _save_term(term: Term) -> dict[str, Any]:
     return saved
 
 
+@outlasting()
 def load(attached: Attached, state: Mapping[str, Any]) -> None:
     """Check and convert all of ``state``, and only then change anything."""
     check_format(state, "Priors", ("parameters", *_SETTINGS))

@@ -7,16 +7,22 @@ from torch import Tensor
 
 from torchprior.attached import Attached
 from torchprior.gradients import Gradients
-from torchprior.kernels.batch import Call, Op
+from torchprior.kernels.batch import Call, Op, narrowed
 from torchprior.plan import Plan
+from torchprior.priors.values import widened
 from torchprior.term import Term
+
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 most evenly.
 
 
 class Stepper:
-    """Applies some terms. ``sign`` is -1 under ``maximize``; gradients may share memory with ``neighbours``."""
+    """Applies terms from like parameter groups. Their gradients may share memory with those of ``neighbours``."""
 
-    def __init__(self, attached: Attached, terms: list[Term], sign: float, neighbours: Sequence[Tensor]) -> None:
-        self.attached, self.terms, self.sign, self.neighbours = attached, terms, sign, neighbours
+    def __init__(
+        self, attached: Attached, terms: list[Term], neighbours: Sequence[Tensor], maximize: bool, fused: bool
+    ) -> None:
+        self.attached, self.terms, self.neighbours = attached, terms, neighbours
+        self.sign, self.fused = -1.0 if maximize else 1.0, fused
         self._gradients: Gradients | None = None
         self._pending: Call | None = None  # what before() did, for after()
 
@@ -39,13 +45,19 @@ class Stepper:
         if 0 in pointers:  # A parameter that has been replaced gets no more gradients.
             self.attached.check_model()
         scale = self.sign if grad_scale is None else self.sign * grad_scale.reshape(())
+        # A fused optimizer adds weight_decay in float32. We must round to the gradient's dtype, and in half
+        # precision rounding to the nearest would lose a weak prior. A threshold that moves each step keeps it.
+        self.attached.steps += 1
+        dither = self.attached.steps * _GOLDEN % 1 if self.fused else None
         for batch, rows, _ in plan.batches:
-            batch.run(Op.STEER if batch.sparse else Op.DECAY, Call(gains, grads[rows], pointers[rows], scale, skip))
+            call = Call(gains, grads[rows], pointers[rows], scale, skip, dither)
+            batch.run(Op.STEER if batch.sparse else Op.DECAY, call)
             if batch.sparse:
                 self._pending = Call(gains, grads, pointers, scale, skip)
         if len(grads) > plan.others.start and gains[1]:
-            rows = plan.others
-            _add_densities(plan.terms[rows], plan.weights[rows], grads[rows], gains[1] * scale)
+            for term, w, grad in zip(*(part[plan.others] for part in (plan.terms, plan.weights, grads)), strict=True):
+                if grad is not None:
+                    _add_density(term, w, grad.detach(), gains[1] * scale, dither)
         return plan.params
 
     def after(self) -> None:
@@ -54,7 +66,7 @@ class Stepper:
         if call is None or self._gradients is None:
             return
         plan = self._gradients.plan
-        gains, grads, pointers, _, skip = call
+        gains, grads, pointers, _, skip, _ = call
         if not plan.is_in_place():  # The optimizer assigns to param.data.
             row_of = {term: row for row, term in enumerate(plan.terms)}
             plan = self._replan().plan
@@ -64,12 +76,9 @@ class Stepper:
                 batch.run(Op.SETTLE, Call(gains, grads[rows], pointers[rows], skip=skip))
 
 
-def _add_densities(terms: list[Term], weights: list[Tensor], grads: list[Tensor | None], scale: float | Tensor) -> None:
-    for term, w, grad in zip(terms, weights, grads, strict=True):
-        if grad is None:
-            continue
-        with torch.enable_grad():
-            w = w.detach().to(torch.promote_types(w.dtype, torch.float32)).requires_grad_()
-            (slope,) = torch.autograd.grad(term.density(w), w)
-        factor = scale.to(w.device) if isinstance(scale, Tensor) else scale
-        grad.detach().sub_(slope * (factor * term.strengths.weight))  # type: ignore[operator]
+def _add_density(term: Term, w: Tensor, grad: Tensor, scale: float | Tensor, dither: float | None) -> None:
+    with torch.enable_grad():
+        w = widened(w).detach().requires_grad_()
+        (slope,) = torch.autograd.grad(term.density(w), w)
+    factor = (scale.to(w.device) if isinstance(scale, Tensor) else scale) * (term.strengths.weight or 0)
+    grad.copy_(narrowed(grad - factor * slope, grad.dtype, dither))

@@ -57,11 +57,9 @@ def sparsity(attached: Attached) -> float:
 def summary(attached: Attached) -> str:
     catalogue = attached.catalogue()
     terms = {id(term.param): term for term in attached.terms}
-    named = {term.name for term in attached.terms}
-    # A parameter that bears a term's name without being its parameter is FSDP2's gathered stand-in.
-    listed = [(entry.names[0], entry.param) for entry in catalogue.entries.values()]
-    by_name = {term.name: term.param for term in attached.terms if id(term.param) not in catalogue.entries}
-    listed = [(name, by_name.get(name, param) if name in named else param) for name, param in listed]
+    # FSDP2 may have put a gathered stand-in in the place of a term's parameter.
+    displaced = {term.name: term.param for term in attached.terms if id(term.param) not in catalogue.entries}
+    listed = [(entry.names[0], displaced.get(entry.names[0], entry.param)) for entry in catalogue.entries.values()]
     valued = [param for _, param in listed if not (is_lazy(param) or param.is_meta) and param.numel()]
     sums = sharding.totals((param, _sums(param, terms.get(id(param)))) for param in valued)
     figures = {id(param): values.tolist() for param, values in zip(valued, sums, strict=True)}

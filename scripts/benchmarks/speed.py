@@ -17,6 +17,7 @@ import torchprior
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
 
 S = 1e-4
+STUDENT = torch.distributions.StudentT(3.0, 0.0, 0.1, validate_args=False)
 IMAGES = (2, 3, 224, 224)
 MODELS = {  # with the shape of a batch
     "linear": (lambda: nn.Linear(10, 1), (32, 10)),
@@ -35,8 +36,10 @@ PRIORS = {  # with the term that a user would write for one tensor
         ElasticNetPrior(LaplacePrior(strength=S), GaussianPrior(strength=S)),
         lambda w: w.abs().sum() + w.square().sum() / 2,
     ),
+    "Student-t": (STUDENT, lambda w: -STUDENT.log_prob(w).sum()),
     "group": (GroupLaplacePrior(strength=S), lambda w: w.reshape(len(w), -1).norm(dim=1).sum()),
 }
+attach = partial(torchprior.attach, dataset_size=round(1 / S))
 
 
 class Idle(torch.optim.Optimizer):
@@ -77,7 +80,7 @@ def backward_of(penalty):
 
 
 def bound(model, prior, optimizer):
-    torchprior.attach(model, prior).bind(optimizer)
+    attach(model, prior).bind(optimizer)
     return optimizer
 
 
@@ -100,7 +103,7 @@ def prior_alone(model, args):
         runners[name, "loop"] = backward_of(loop)
         if args.compile and name in ("Gaussian", "Laplace"):
             runners[name, "compiled"] = backward_of(torch.compile(loop))
-        runners[name, "penalty()"] = backward_of(torchprior.attach(model, prior).penalty)
+        runners[name, "penalty()"] = backward_of(attach(model, prior).penalty)
         runners[name, "bind"] = bound(model, prior, Idle(params)).step
     # A new version marks the gradients as new, as a backward pass would.
     times = race(runners, args.seconds, args.device, partial(torch.autograd.graph.increment_version, grads))
@@ -124,7 +127,7 @@ def whole_step(model, shape, args):
     runners = {"no prior": partial(step, plain), ("Gaussian", "weight_decay"): partial(step, sgd(weight_decay=S))}
     for name, (prior, term) in PRIORS.items():
         runners[name, "loop"] = partial(step, plain, partial(by_hand, term, params))
-        runners[name, "penalty()"] = partial(step, plain, torchprior.attach(model, prior).penalty)
+        runners[name, "penalty()"] = partial(step, plain, attach(model, prior).penalty)
         runners[name, "bind"] = partial(step, bound(model, prior, sgd()))
     return race(runners, args.seconds, args.device)
 

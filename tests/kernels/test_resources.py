@@ -173,6 +173,7 @@ from triton.backends.compiler import GPUTarget
 from torchprior.kernels import batch, cuda
 for op in batch.Op:
     fixed = dict(OP=op.name, REAL=tl.bfloat16, WIDE=tl.float32, BLOCK=cuda.BLOCK, MANY_LOC=1, MANY_L1=0, MANY_L2=0)
+    fixed["SPACING"] = 1 << 16
     types = dict(rows="*i64", blocks="*i64", grads="*i64", numbers="*fp32", results="*fp32")
     source = triton.compiler.ASTSource(cuda._kernel, types | dict.fromkeys(fixed, "constexpr"), fixed)
     print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]) > 0)

@@ -102,6 +102,19 @@ def test_accelerate(prior, way, bind_first):
     assert_same_weights(flat(model), plain(prior, way))
 
 
+def test_accelerate_saves_the_priors(tmp_path):
+    from accelerate import Accelerator
+
+    accelerator, model = Accelerator(cpu=True), mlp()
+    priors = attach(model, toward_start(model))
+    accelerator.register_for_checkpointing(priors)
+    accelerator.save_state(tmp_path)
+    priors.load_state_dict(attach(model, toward_start(mlp(seed=1))).state_dict())
+    assert priors.sparsity() == 0
+    accelerator.load_state(tmp_path)
+    assert priors.sparsity() == 1
+
+
 class WithLoss(nn.Module):
     def __init__(self, make_prior, seed=0):
         super().__init__()

@@ -98,6 +98,28 @@ def test_bfloat16_keeps_as_much_of_the_prior_as_weight_decay(strength):
     assert errors[1] <= errors[0]
 
 
+@pytest.mark.parametrize("back_end", ["", "triton"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("prior", [GaussianPrior(1), LaplacePrior(1), torch.distributions.Normal(0, 1)], ids=repr)
+def test_under_a_fused_optimizer_a_weak_prior_is_kept_on_average(monkeypatch, back_end, dtype, prior):
+    if back_end:
+        pytest.importorskip("triton")
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)
+    model, size = nn.ParameterList([torch.ones(2000, dtype=dtype)]), round(30 / torch.finfo(dtype).eps)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0, fused=True)
+    attach(model, prior, dataset_size=size).bind(optimizer)
+    added = []
+    for _ in range(144):
+        data = torch.randn(2000).to(dtype)
+        data[0] = torch.nan
+        model[0].data.fill_(1)
+        model[0].grad = data.clone()
+        optimizer.step()
+        assert model[0].grad[0].isnan()
+        added.append((model[0].grad.double() - data)[1:].mean())
+    assert size * sum(added) / 144 == pytest.approx(1, abs=0.1)
+
+
 @pytest.mark.parametrize("make", [ADAM, SGD])
 def test_bfloat16_weights_reach_zero(make):
     model = nn.Linear(6, 3, bias=False, dtype=torch.bfloat16)

@@ -344,3 +344,10 @@ def test_a_dropped_last_batch_is_no_disagreement():
     tuner = EvidenceTuner(priors, F.mse_loss, DataLoader(data, 64, drop_last=True), epochs=1)
     tuner.step()
     assert len(tuner.history) == 1
+
+
+def test_a_layer_with_no_second_derivative_is_refused_early():
+    model = nn.EmbeddingBag(5, 2)
+    priors = attach(model, GaussianPrior(1), dataset_size=8)
+    with pytest.raises(ValueError, match="differentiate the model twice"):
+        EvidenceTuner(priors, F.mse_loss, [(torch.randint(5, (4, 3)), torch.randn(4, 2))], epochs=5)

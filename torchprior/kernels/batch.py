@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchprior.kernels import rules
+
 
 class Op(IntEnum):
     VALUE = 0  # Return the penalty.
@@ -45,6 +47,7 @@ class Call(NamedTuple):
     pointers: Sequence[int] = ()  # their addresses, or 0
     scale: float | Tensor = 1.0
     skip: Tensor | None = None  # when not 0, nothing may change
+    dither: float | None = None  # from 0 to 1: where to round a half-precision gradient up, if not halfway
 
 
 class Batch(ABC):
@@ -66,6 +69,16 @@ class Batch(ABC):
     @abstractmethod
     def run(self, op: Op, call: Call) -> float | Tensor:
         """Carry out ``op`` and bump the version of what it wrote. Only ``Op.VALUE`` has a result."""
+
+
+SPACING = {torch.bfloat16: 1 << 16, torch.float16: 1 << 13}  # between neighbours, in the bits of a float32
+
+
+def narrowed(grad: Tensor, dtype: torch.dtype, dither: float | None) -> Tensor:
+    """Round a gradient with the prior's in it to ``dtype``."""
+    if dither is not None and dtype in SPACING:
+        grad = rules.dithered(grad, int(dither * SPACING[dtype]), SPACING[dtype])
+    return grad.to(dtype)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -42,16 +42,17 @@ class NumbaBatch(TableBatch):
         return grads
 
     def _launch(self, op: Op, call: Call) -> float:
-        (gain1, gain2), _, pointers, scale, skip = call
+        (gain1, gain2), _, pointers, scale, skip, _ = call
         if skip is not None and skip.tolist():
             return 0.0
         if (kernel := self._kernels.get(op)) is None:
             kernel = self._kernels[op] = _kernel(op, self.dtype, self.grouped, self.variant)
         count = threads.threads_for(self._size)
-        numbers = array("d", [gain1, gain2, scale if type(scale) is float else scale.tolist()] + [0.0] * count)  # type: ignore[union-attr]
+        factor: Any = scale if isinstance(scale, float) else scale.tolist()
+        numbers = array("d", [gain1, gain2, factor] + [0.0] * count)
         job = array("q", [0, count, *self._head, numbers.buffer_info()[0], *pointers])
         threads.run(kernel, job.buffer_info()[0], count)
-        return 0.0 if op else sum(numbers[3:])
+        return sum(numbers[3:])
 
 
 @cache

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchprior.kernels import rules as plain_rules
 from torchprior.kernels import table
-from torchprior.kernels.batch import Call, Op, Operands
+from torchprior.kernels.batch import SPACING, Call, Op, Operands
 
 BLOCK = 2048
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
@@ -41,7 +41,17 @@ def _abs(x):  # type: ignore[no-untyped-def]
     return tl.abs(x)
 
 
-rules = _for_triton(plain_rules, where=_where, abs=_abs, Number=tl.tensor)
+@triton.jit
+def _as_int(x):  # type: ignore[no-untyped-def]
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _as_float(x):  # type: ignore[no-untyped-def]
+    return x.to(tl.float32, bitcast=True)
+
+
+rules = _for_triton(plain_rules, where=_where, abs=_abs, as_int=_as_int, as_float=_as_float, Number=tl.tensor)
 column = _for_triton(table)
 
 
@@ -49,7 +59,7 @@ column = _for_triton(table)
 def _kernel(  # type: ignore[no-untyped-def]
     rows, blocks, grads, numbers, results,
     OP: tl.constexpr, REAL: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
-    MANY_LOC: tl.constexpr, MANY_L1: tl.constexpr, MANY_L2: tl.constexpr,
+    MANY_LOC: tl.constexpr, MANY_L1: tl.constexpr, MANY_L2: tl.constexpr, SPACING: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     index, start = tl.load(blocks + 2 * program), tl.load(blocks + 2 * program + 1)
@@ -87,6 +97,8 @@ def _kernel(  # type: ignore[no-untyped-def]
                 tl.store(pull_at, pull, live)
                 grad, side = rules.steer(grad, d, pull, l1, scale)
                 tl.store(_pointer(row + column.SIDE, tl.int8) + i, side, live)
+            if SPACING:
+                grad = rules.dithered(grad, (tl.load(numbers + 4) * SPACING).to(tl.int32), SPACING)
             tl.store(grad_at, grad, live)
 
 
@@ -118,9 +130,10 @@ class TritonBatch(table.TableBatch):
         return self._sent[dtype][1]
 
     def _launch(self, op: Op, call: Call) -> float | Tensor:
-        late = {2: call.scale, 3: call.skip}
-        numbers = self._send([*call.gains, call.scale if isinstance(call.scale, float) else 0.0, 0.0], self.wide)
-        for position, value in late.items():
+        spacing = 0 if call.dither is None else SPACING.get(self.dtype, 0)
+        scale, dither = call.scale if isinstance(call.scale, float) else 0.0, call.dither if spacing else 0.0
+        numbers = self._send([*call.gains, scale, 0.0, dither], self.wide)
+        for position, value in ((2, call.scale), (3, call.skip)):
             if isinstance(value, Tensor):
                 numbers = numbers.clone()
                 numbers[position].copy_(value.reshape(()))
@@ -129,6 +142,6 @@ class TritonBatch(table.TableBatch):
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             _kernel[(len(self._blocks),)](
                 *(self.table, self._blocks, grads, numbers, results),
-                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.variant[:3]),
+                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.variant[:3], spacing),
             )
         return results.sum() if op == Op.VALUE else 0.0

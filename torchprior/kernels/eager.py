@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from torchprior.kernels import rules
-from torchprior.kernels.batch import Batch, Call, Op, Operands
+from torchprior.kernels.batch import SPACING, Batch, Call, Op, Operands, narrowed
 
 BUCKET = {"cpu": 1 << 16, "other": 1 << 22}  # elements
 
@@ -82,12 +82,13 @@ class EagerBatch(Batch):
 
             views = {name: cut(tensor) for name, tensor in whole.items()}
             if self.grouped and "l1" in views:
-                views["l1"] = views["l1"][(slice(None), *[0] * (w.ndim - 1))]
+                views["l1"] = views["l1"].as_strided(views["l1"].shape[:1], views["l1"].stride()[:1])
             yield Piece(row, cut, views)
 
     @torch.no_grad()
     def run(self, op: Op, call: Call) -> float | Tensor:
-        if op == Op.DECAY and self._plain and isinstance(call.scale, float):
+        exact = call.dither is None or self.dtype not in SPACING
+        if op == Op.DECAY and self._plain and exact and isinstance(call.scale, float):
             self._add_weights(call.grads, call.scale * call.gains[1])
             return 0.0
         scale = torch.as_tensor(call.scale, dtype=self.wide)
@@ -109,12 +110,13 @@ class EagerBatch(Batch):
 
     def _add_weights(self, grads: Sequence[Tensor | None], factor: float) -> None:
         """Do what ``weight_decay`` does, with no temporary."""
-        pairs: dict[Any, list] = defaultdict(list)
+        alike: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         for item, grad in zip(self.items, grads, strict=True):
             if grad is not None and item.l2:
-                pairs[item.l2].append((grad, item.weight))
-        for l2, found in pairs.items():
-            torch._foreach_add_(*map(list, zip(*found, strict=True)), alpha=factor * l2)  # type: ignore[call-overload]
+                alike[item.l2][0].append(grad)
+                alike[item.l2][1].append(item.weight)
+        for l2, (found, weights) in alike.items():
+            torch._foreach_add_(found, weights, alpha=factor * l2)
 
 
 class _Bucket:
@@ -134,6 +136,7 @@ class _Bucket:
         return _flatten_dense_tensors(self.views(name)).to(self.batch.wide)
 
     def __setitem__(self, name: str, flat: Tensor) -> None:
+        flat = narrowed(flat, self.batch.dtype, self.call.dither) if name == "grad" else flat
         _scatter(self.views(name), flat, self.skip)
 
     def pull(self, grad: Tensor, scale: Tensor) -> Tensor:

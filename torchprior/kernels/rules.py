@@ -1,7 +1,7 @@
 """Every rule, written once as a function of numbers. Numba, Triton and torch each run this same source.
 
-So the rules use only arithmetic, comparisons, ``&``, ``abs``, ``where`` and each other. They keep float
-literals out of the hot arithmetic, where Numba would widen float32 to float64.
+So the rules use only arithmetic, comparisons, ``&``, ``abs``, each other, and the first three functions, which
+each back end replaces. They keep float literals out of the hot arithmetic, where Numba would widen them.
 
 Shared arguments: ``l1`` and ``l2`` are strengths, and ``scale`` is the factor by which ``grad`` differs from
 the true gradient: the loss scale, negated under ``maximize``.
@@ -21,6 +21,19 @@ CAPTURE = 0.1  # See group_factors.
 
 def where(condition: Number, yes: Number, no: Number) -> Number:
     return torch.where(condition, yes, no)
+
+
+def as_int(x: Number) -> Number:
+    return x.view(torch.int32)
+
+
+def as_float(x: Number) -> Number:
+    return x.view(torch.float32)
+
+
+def dithered(x: Number, noise: Number, spacing: Number) -> Number:
+    """Round a float32 to a multiple of ``spacing`` in its bits. Over noise from 0 to there, this has no bias."""
+    return where(x == x, as_float((as_int(x) + noise) & -spacing), x)
 
 
 def clamp(x: Number, bound: Number) -> Number:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from torchprior.priors.base import Prior
+from torchprior.priors.values import outlasting
 
 
 @final
@@ -20,7 +21,8 @@ class DistributionPrior(Prior):
     def log_prob(self, w: Tensor) -> Tensor:
         key = (w.device, w.dtype)
         if key not in self._copies:
-            self._copies[key] = _converted(self.distribution, w, {})
+            with outlasting():
+                self._copies[key] = _converted(self.distribution, w, {})
         return self._copies[key].log_prob(w)
 
     def __repr__(self) -> str:

@@ -113,6 +113,11 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and all(size in (1, full) for size, full in pairs)
 
 
+def outlasting() -> torch.inference_mode:
+    """Make tensors that can be kept for training, even if first asked for while validating in inference mode."""
+    return torch.inference_mode(False)
+
+
 def widened(w: Tensor) -> Tensor:
     """Return ``w`` in float32 at least: sums overflow in float16, and small terms vanish in bfloat16."""
     return w.to(torch.promote_types(w.dtype, torch.float32))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchprior.priors.values import outlasting
 from torchprior.term import Term
 
 
@@ -20,7 +21,7 @@ def inspecting(model: nn.Module, loader: Any, seed: int) -> Iterator[None]:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
-        undo.enter_context(_forked(model))
+        undo.enter_context(torch.random.fork_rng({param.device for param in model.parameters() if param.is_cuda}))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         generators = [getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None))]
@@ -28,19 +29,15 @@ def inspecting(model: nn.Module, loader: Any, seed: int) -> Iterator[None]:
             undo.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
         torch.default_generator.manual_seed(seed)
-        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(outlasting())
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in model.modules()):
             for backend in (torch.backends.cudnn, torch.backends.mkldnn):
-                undo.callback(setattr, backend, "enabled", backend.enabled)  # type: ignore[attr-defined]
+                undo.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False  # type: ignore[attr-defined]
         yield
-
-
-def _forked(model: nn.Module) -> Any:
-    return torch.random.fork_rng({param.device for param in model.parameters() if param.is_cuda})
 
 
 def graph_bytes(run: Callable[[], Any], params: Sequence[Tensor]) -> int:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torchprior.attached import is_number, whole_number
 from torchprior.attachment import Priors
-from torchprior.priors.group_laplace import rows
 from torchprior.priors.values import tensor_like
 from torchprior.state import FORMAT, check_format
 from torchprior.term import Term
 from torchprior.tuning import ranks
+from torchprior.tuning.cutting import choose, pull_on, sizes_of, strength_of
 
 RAMP, STEER, END = 0.175, 0.25, 0.8  # shares of the steps: see _goal
 UPDATES = 150
@@ -81,7 +81,7 @@ class SparsityTuner:
                 "GroupLaplacePrior."
             )
         total = sum(math.prod(term.unit_shape()) for term in terms)
-        least = sum(max(self._floor(term), int((_strength(term) == 0).sum())) for term in terms)
+        least = sum(max(self._floor(term), int((strength_of(term) == 0).sum())) for term in terms)
         if total - round(self._target * total) < least:
             raise ValueError(
                 f"A target of {self._target} is out of reach: {least} of the {total} weights or groups must stay, "
@@ -111,7 +111,7 @@ class SparsityTuner:
 
     def _update(self, step: int, last: bool) -> None:
         terms = self._terms()
-        sizes = [_sizes(term, term.distance()) for term in terms]
+        sizes = [sizes_of(term, term.distance()) for term in terms]
         if not all(size.isfinite().all() for size in sizes):
             raise RuntimeError("The weights are not finite: training has diverged. Lower the learning rate.")
         total, counts = sum(size.numel() for size in sizes), [int(size.count_nonzero()) for size in sizes]
@@ -123,7 +123,7 @@ class SparsityTuner:
         thin = zip(terms, counts, protected, strict=True)
         factors = {term.name: (~safe).float() for term, count, safe in thin if count < 4 * self._floor(term)}
         if cutting:
-            cuts = _choose(terms, sizes, protected, round((1 - goal) * total))
+            cuts = choose(terms, sizes, protected, round((1 - goal) * total))
             for term, size, cut in zip(terms, sizes, cuts, strict=True):
                 loc = tensor_like(term.placed().loc, term.param)
                 term.param.copy_(torch.where(cut, loc, term.param))
@@ -144,8 +144,8 @@ class SparsityTuner:
         """Move the multiplier, given the density over the goal. Once cutting has begun, it only falls."""
         attached = self._attached
         if attached.multiplier == WAITING:
-            pull = sum(float(_pull(term).sum()) for term in terms)
-            attached.multiplier = START * pull / sum(float(_strength(term).sum()) for term in terms) or WAITING
+            pull = sum(float(pull_on(term).sum()) for term in terms)
+            attached.multiplier = START * pull / sum(float(strength_of(term).sum()) for term in terms) or WAITING
         else:  # This bypasses the setter, which would shorten the pull's average at each of these small changes.
             attached.multiplier *= math.exp(max(-FALL, min(GAIN * math.log(excess), 0 if cutting else RISE)))
 
@@ -161,7 +161,7 @@ class SparsityTuner:
         """Mark what must not be cut: the largest few of the tensor, and all that have no prior."""
         safe = torch.zeros(size.shape, dtype=torch.bool, device=size.device)
         safe.view(-1)[size.flatten().topk(self._floor(term), sorted=False).indices] = True
-        return safe | (_strength(term) == 0)
+        return safe | (strength_of(term) == 0)
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs beside ``priors.state_dict()``, as plain data."""
@@ -188,36 +188,3 @@ class SparsityTuner:
         self._step, self._restored, self.history = (state["step"], state["restored"], copy.deepcopy(state["history"]))
         self._attached.multiplier, self._attached.smooth_multiplier = (state["multiplier"], state["smooth_multiplier"])
         self._set_factors({name: factor.clone() for name, factor in state["factors"].items()})
-
-
-def _sizes(term: Term, values: Tensor) -> Tensor:
-    """Return the magnitude of each element, or the root mean square of each group."""
-    if term.strengths.dim is None:
-        return values.abs()
-    return rows(values, term.strengths.dim).square().mean(1).sqrt().view(term.unit_shape())
-
-
-def _pull(term: Term) -> Tensor:
-    """Return the data's pull on each element or group, in the units of its strength."""
-    sizes = _sizes(term, term.remembered().pull)
-    return sizes * math.sqrt(term.param.numel() / sizes.numel())
-
-
-def _strength(term: Term) -> Tensor:
-    return torch.as_tensor(term.placed().l1, device=term.param.device).expand(term.unit_shape())
-
-
-def _choose(terms: list[Term], sizes: list[Tensor], protected: list[Tensor], count: int) -> list[Tensor]:
-    """Mark the ``count`` smallest of all. Among zeros, those on which the data pull least go first."""
-    device, scores = sizes[0].device, []
-    for term, size, safe in zip(terms, sizes, protected, strict=True):
-        score = torch.where(size > 0, size, -1 / _pull(term)).masked_fill(safe, math.inf)
-        scores.append(score.flatten().to(device))
-    flat = torch.cat(scores)
-    bar = flat.kthvalue(count).values if count else -math.inf
-    cut, tied = flat < bar, flat == bar
-    cut |= tied & (tied.cumsum(0) <= count - cut.sum())
-    return [
-        part.view(size.shape).to(size.device)
-        for part, size in zip(cut.split(list(map(len, scores))), sizes, strict=True)
-    ]

@@ -46,7 +46,9 @@ class Survey:
         with inspection.inspecting(self.model, loader, 0):
             seen = scan(loader, self.forward, likelihood, 1, 0)
             self._check_size(seen)
-            self._set_budget(seen, next(iter(loader)), interval)
+            batch = next(iter(loader))
+            self._set_budget(seen, batch, interval)
+            self._check_derivatives(batch)
 
     def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
         result = self._forward(self.model, batch)
@@ -68,6 +70,19 @@ class Survey:
                 f"dataset_size is {size:,}, but the loader gives {found:,.0f} targets. It must count the terms that "
                 "the loss averages over on the whole training set: examples, tokens, or values for mse_loss."
             )
+
+    def _check_derivatives(self, batch: Any) -> None:
+        params = [param for param in self.model.parameters() if param.requires_grad]
+        try:
+            curvature = Curvature(params, [(batch, torch.ones(1))], self.forward, self.likelihood, lambda v: v)
+            curvature.times(curvature.probe())
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise ValueError(
+                f"EvidenceTuner must differentiate the model twice, and torch cannot: {error} "
+                "Replace or freeze that layer, as with Embedding and a mean in place of EmbeddingBag."
+            ) from error
 
     def _set_budget(self, seen: Scan, batch: Any, interval: float) -> None:
         """Size the sample and the number of products. Costs are counted, not timed, so that runs repeat."""

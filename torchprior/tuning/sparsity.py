@@ -18,7 +18,7 @@ from torchprior.tuning.cutting import choose, pull_on, sizes_of, strength_of
 
 RAMP, STEER, END = 0.175, 0.25, 0.8  # shares of the steps: see _goal
 UPDATES = 150
-SLACK = 0.8  # The prior alone is steered to the requested density to this power.
+ALONE = 0.95  # The prior alone is steered to this share of the target. More would shrink the rest too hard.
 WAITING = 1e-6  # the multiplier until a step has shown how hard the data pull
 START = 0.2  # the first strength, against the data's mean pull
 GAIN, RISE, FALL = 0.3, 0.15, 0.5  # the feedback on the multiplier's logarithm, and its limits
@@ -152,7 +152,7 @@ class SparsityTuner:
     def _goal(self, progress: float) -> tuple[float, bool]:
         """Return the density that is wanted now, and whether to cut to it."""
         final = 1 - self._target
-        loose = final**SLACK
+        loose = 1 - ALONE * self._target
         if progress < STEER:
             return loose + (1 - loose) * max(0, 1 - progress / RAMP) ** 3, False
         return final * (loose / final) ** (((END - progress) / (END - STEER)) ** 2), True

@@ -17,7 +17,7 @@ lint: $(READY)
 
 gpu: $(READY)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
-	$(BIN)/pytest -q tests/kernels
+	$(BIN)/pytest -q tests/kernels tests/loops/test_parameters.py
 	$(BIN)/python scripts/benchmarks/speed.py --device cuda
 	TORCHPRIOR_BACKEND=triton $(BIN)/python scripts/benchmarks/speed.py --device cuda
 

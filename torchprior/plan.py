@@ -25,7 +25,7 @@ class Plan:
         live = [term for term in terms if term.param.requires_grad and not is_lazy(term.param)]
         alike: dict[tuple[Hashable, Hashable], list[tuple[Term, Operands]]] = {}
         for term in live:
-            if term.builtin:
+            if term.batched:
                 item = term.operands(remember)
                 alike.setdefault((sharding.ranks_key(term.param), batch_key(item)), []).append((term, item))
         self.terms: list[Term] = []
@@ -35,7 +35,7 @@ class Plan:
             self.batches.append((back_end(pairs[0][1])([item for _, item in pairs]), rows, ranks))
             self.terms += [term for term, _ in pairs]
         self.others = slice(len(self.terms), None)
-        self.terms += [term for term in live if not term.builtin]
+        self.terms += [term for term in live if not term.batched]
         self.params = [term.param for term in self.terms]
         self.sharded = any(map(sharding.is_sharded, self.params))
         # These aliases keep the storage alive, so a parameter that has moved cannot be at its old address.

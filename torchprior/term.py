@@ -11,6 +11,7 @@ from torchprior import sharding, suitability
 from torchprior.catalogue import Entry
 from torchprior.kernels.batch import Memory, Operands, laid_out_like, same_layout, wide_dtype
 from torchprior.priors.base import BuiltinPrior, Prior, Strengths
+from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.group_laplace import group_shape, per_group
 from torchprior.priors.values import Value, distance, outlasting
 
@@ -43,6 +44,11 @@ class Term:
     @property
     def builtin(self) -> bool:
         return self.strengths.weight is None
+
+    @property
+    def batched(self) -> bool:
+        """Say whether the kernels can take it. Other priors may depend on the shape of the tensor."""
+        return self.builtin or (isinstance(self.prior, DistributionPrior) and not self.prior.shape)
 
     def check(self, strengths: Strengths) -> None:
         suitability.check(self.name, self.param, self.prior, strengths)
@@ -93,7 +99,9 @@ class Term:
     def operands(self, remember: bool) -> Operands:
         suitability.refuse_unsupported(self.name, self.param)
         w = sharding.local(self.param).detach()
-        loc, _, l2, dim, _ = self.placed()
+        loc, _, l2, dim, weight = self.placed()
+        if weight is not None:
+            return Operands(w, loc, None, weight, None, log_prob=self.prior.log_prob)
         memory = self.remembered() if remember and self.sparse else None
         return Operands(w, loc, self.l1(), l2, dim % w.ndim if self.grouped and dim is not None else None, memory)
 

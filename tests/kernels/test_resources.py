@@ -26,7 +26,7 @@ class Idle(torch.optim.Optimizer):
 
 def stepper(prior, shapes, device="cpu"):
     model = nn.ParameterList(torch.randn(shape, device=device) for shape in shapes)
-    optimizer, priors = Idle(model.parameters(), {}), attach(model, prior)
+    optimizer, priors = Idle(model.parameters(), {}), attach(model, prior, dataset_size=10)
     priors.bind(optimizer)
     for param in model:
         param.grad = torch.zeros_like(param)
@@ -63,7 +63,7 @@ def test_torch_ops_make_no_model_sized_temporary(monkeypatch, prior):
     assert max(allocations(step), default=0) <= 2 * 8 * eager.BUCKET["cpu"]
 
 
-@pytest.mark.parametrize("prior", PRIORS[:2], ids=repr)
+@pytest.mark.parametrize("prior", [*PRIORS[:2], torch.distributions.Cauchy(0, 1)], ids=repr)
 def test_torch_ops_cover_many_tensors_at_once(monkeypatch, prior):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", "eager")
 

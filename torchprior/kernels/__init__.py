@@ -17,7 +17,7 @@ def back_end(item: Operands) -> type[Batch]:
     if choice not in ("", "eager", "triton"):
         raise ValueError(f"TORCHPRIOR_BACKEND may be 'eager', 'triton' or unset, got {choice!r}.")
     w = item.weight
-    if choice == "eager" or type(w) is not Tensor or w.numel() == 0 or not is_dense(w):
+    if choice == "eager" or item.log_prob or type(w) is not Tensor or w.numel() == 0 or not is_dense(w):
         return EagerBatch
     if choice == "triton":
         if item.dim is not None or not (w.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
@@ -34,5 +34,5 @@ def back_end(item: Operands) -> type[Batch]:
 
 def batch_key(item: Operands) -> Hashable:
     """Tensors with equal keys can share a batch."""
-    kind = (item.l1 is None, item.l2 is None, item.dim is None)
+    kind = (item.l1 is None, item.l2 is None, item.dim is None, item.log_prob)
     return back_end(item), item.weight.device, item.weight.dtype, kind, variant(item)

@@ -1,7 +1,7 @@
 """What a back end is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from torchprior.kernels import rules
 class Op(IntEnum):
     VALUE = 0  # Return the penalty.
     SLOPE = 1  # Write the penalty's gradient, times the scale, into the gradients.
-    DECAY = 2  # Before a step: add a Gaussian prior's gradient.
+    DECAY = 2  # Before a step: add a smooth prior's gradient.
     STEER = 3  # Before a step: update the pull, add a sparse prior's subgradient and note the side.
     SETTLE = 4  # After a step: put at loc the weights that are held or crossed.
 
@@ -37,6 +37,7 @@ class Operands(NamedTuple):
     l2: float | Tensor | None
     dim: int | None
     memory: Memory | None = None
+    log_prob: Callable[[Tensor], Tensor] | None = None  # elementwise; the penalty is then -l2 times this
 
 
 class Call(NamedTuple):

@@ -38,7 +38,8 @@ class EagerBatch(Batch):
             for values in [[getattr(item, name) for item in items]]
             if not any(isinstance(value, Tensor) for value in values) and len(set(values)) == 1
         }
-        self._plain = all(
+        self.log_prob = items[0].log_prob
+        self._plain = not self.log_prob and all(
             isinstance(item.loc, float) and item.loc == 0 and isinstance(item.l2, float) for item in items
         )
         limit = BUCKET.get(self.device.type, BUCKET["other"])
@@ -100,7 +101,8 @@ class EagerBatch(Batch):
                 pieces = [piece for piece in pieces if call.grads[piece.row] is not None]
             if pieces:
                 bucket = _Bucket(self, pieces, call, skip)
-                total += (bucket.groups if self.grouped else bucket.elements)(op, scale)
+                rule = bucket.density if self.log_prob else bucket.groups if self.grouped else bucket.elements
+                total += rule(op, scale)
         if op == Op.SETTLE:
             pairs = zip(self.items, call.grads, strict=True)
             ages = [item.memory.age for item, grad in pairs if item.memory and grad is not None]
@@ -177,6 +179,17 @@ class _Bucket:
         if op == Op.STEER:
             grad, self["side"] = rules.steer(grad, d, self.pull(grad, scale), l1, scale)
         self["grad"] = grad
+        return 0.0
+
+    def density(self, op: Op, scale: Tensor) -> float | Tensor:
+        assert self.batch.log_prob is not None
+        w, weight = self["w"], -self.call.gains[1] * self["l2"]
+        if op == Op.VALUE:
+            return (weight * self.batch.log_prob(w)).sum()
+        with torch.enable_grad():
+            w = w.detach().requires_grad_()
+            (slope,) = torch.autograd.grad(self.batch.log_prob(w), w, (scale * weight).expand_as(w))
+        self["grad"] = slope if op == Op.SLOPE else self["grad"] + slope
         return 0.0
 
     def groups(self, op: Op, scale: Tensor) -> float | Tensor:

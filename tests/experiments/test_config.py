@@ -96,6 +96,8 @@ def test_bad_values_give_one_line_and_no_folder(cli, configs, override, message)
         (CLEAN.replace("1.0", "1,0").encode(), "line 7"),
         (b"seed = 1\nSeed = 2", "given twice"),
         (b"# nothing", "is empty"),
+        (b"seed = 1", "data.name is missing. Choose from diabetes"),
+        ("seed =\xa01".encode(), r"in 'seed =\xa01'"),
     ],
 )
 def test_bad_files(cli, content, message):

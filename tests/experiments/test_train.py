@@ -129,6 +129,7 @@ def test_resuming_after_a_kill(cli, configs):
         ("train line.toml --out line.toml/run", "line.toml"),
         ("train --resume", "needs the one folder"),
         ("train --resume .", "not a run's folder"),
+        ("compare --resume", "another command"),
         ("compare --set seed=1", "none was given"),
         ("compare line.toml", "no tuner"),
     ],

@@ -16,6 +16,7 @@ _COMMANDS = {
     "compare": "Show that weight decay is a Gaussian prior, and that a bound Laplace prior is the lasso.",
     "train": "Train an example model under the priors in a TOML file.",
 }
+_OPTIONS = ("--set", "--device", "--out", "--resume", "--help", "--version")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,15 +24,13 @@ class _Parser(argparse.ArgumentParser):
         if found := re.search(r"invalid choice: '(.*?)'", message):
             message = f"There is no command {found[1]!r}. {suggestion(found[1], _COMMANDS)}"
         elif found := re.search(r"unrecognized arguments: (-[^\s=]+)", message):
-            options = re.findall(r"--\w+", self.format_help() + "".join(self.usages))
-            message = f"{found[1]} is not an option here. {suggestion(found[1], sorted(set(options) - {found[1]}))}"
+            hint = "It is for another command." if found[1] in _OPTIONS else suggestion(found[1], _OPTIONS)
+            message = f"{found[1]} is not an option here. {hint}"
         elif found := re.search(r"unrecognized arguments: (\S+=\S+)", message):
             message = f"Each override needs its own --set, as in --set {found[1]}."
         else:
             message = f"{message}. See {self.prog} --help."
         raise UserError(message)
-
-    usages: Sequence[str] = ()
 
 
 def _parser() -> _Parser:
@@ -50,7 +49,6 @@ def _parser() -> _Parser:
             command.add_argument(
                 "--resume", nargs="?", const="", metavar="FOLDER", help="go on with the run in FOLDER, or in --out"
             )
-        parser.usages = [*parser.usages, command.format_usage()]
     return parser
 
 

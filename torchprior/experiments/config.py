@@ -21,7 +21,7 @@ Count = Annotated[int, Range(1, 1_000_000)]
 
 @dataclass(frozen=True)
 class Data:
-    name: Literal["diabetes", "digits", "line", "mnist", "fashion-mnist"] = "diabetes"
+    name: Literal["diabetes", "digits", "line", "mnist", "fashion-mnist"]
     train_size: Annotated[int, Range(2, 1_000_000)] | None = None
     folder: str = "data"
     beta: list[Number] = field(default_factory=lambda: [2.0])
@@ -67,8 +67,8 @@ class Tuner:
 
 @dataclass(frozen=True)
 class Config:
+    data: Data
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
-    data: Data = field(default_factory=Data)
     model: Model = field(default_factory=Model)
     training: Training = field(default_factory=Training)
     tuner: Tuner = field(default_factory=Tuner)

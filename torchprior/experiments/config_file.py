@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,11 +31,15 @@ def parse(text: str, path: Path, overrides: Sequence[str] = ()) -> Config:
     try:
         table = _lowered(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
+        # The line is shown in ASCII, so that curly quotes and odd spaces stand out.
+        found = re.search(r"at line (\d+)", str(error))
+        line = " in " + ascii(text.split("\n")[int(found[1]) - 1][:80]) if found else ""
         raise UserError(
-            f'{path} is not valid TOML: {error}. Write numbers as 0.5, and text in straight quotes, as "a/b".'
+            f'{path} is not valid TOML: {error}{line}. Write numbers as 0.5, and text in straight quotes, as "a/b".'
         ) from None
     if not table:
         raise UserError(f"{path} is empty. A config names at least its [data].")
+    table.setdefault("data", {})
     if isinstance(table.get("priors"), dict):  # [priors] for [[priors]]
         table["priors"] = [table["priors"]]
     for override in overrides:

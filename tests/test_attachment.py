@@ -37,8 +37,8 @@ def test_add_sums_priors_and_a_refusal_changes_nothing():
 def test_the_penalty_is_one_node():
     model = mlp()
     priors = attach(model, UNIT, on="0.*").add(LaplacePrior(strength=1), on="2.bias")
-    node = priors.add(GroupLaplacePrior(strength=1), on="2.weight").penalty().grad_fn
-    assert {id(below.variable) for below, _ in node.next_functions} == set(map(id, model.parameters()))
+    penalty = priors.add(GroupLaplacePrior(strength=1), on="2.weight").penalty()
+    assert {id(below.variable) for below, _ in penalty.grad_fn.next_functions} == set(map(id, model.parameters()))
 
 
 def test_changing_weights_before_backward_is_noticed():

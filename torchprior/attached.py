@@ -14,6 +14,7 @@ from torchprior.catalogue import Catalogue, Entry
 from torchprior.kernels.rules import WINDOW
 from torchprior.priors.base import Prior
 from torchprior.priors.distribution import DistributionPrior
+from torchprior.priors.values import outlasting
 from torchprior.suitability import refuse_unsupported
 from torchprior.term import Term
 
@@ -31,9 +32,8 @@ class Attached:
         self.dataset_size = None if dataset_size is None else whole_number("dataset_size", dataset_size)
         self.mse_noise = None if mse_noise is None else float(mse_noise)
         self.terms: list[Term] = []
-        self.multiplier = 1.0
-        # While SparsityTuner steers the multiplier, this stands in for it on everything but L1.
-        self.smooth_multiplier: float | None = None
+        self.params: list[Tensor] = []  # of the terms
+        self.set_gains(1.0, None)
         self.steps = 0  # bound steps so far
         self.revision = 0  # Raise it after changing the terms, so that what was prepared from them is redone.
         self.slots = Catalogue(model).slots
@@ -45,18 +45,20 @@ class Attached:
             return None
         return (1.0 if self.mse_noise is None else 2 * self.mse_noise**2) / self.dataset_size
 
-    @property
-    def gains(self) -> tuple[float, float]:
-        """The present factors on L1 strengths and on all others."""
-        return self.multiplier, self.multiplier if self.smooth_multiplier is None else self.smooth_multiplier
+    def set_gains(self, multiplier: float, smooth: float | None) -> None:
+        """While SparsityTuner steers the multiplier, ``smooth`` stands in for it on everything but L1."""
+        self.multiplier, self.smooth_multiplier = multiplier, smooth
+        self.gains = multiplier, multiplier if smooth is None else smooth  # on L1 strengths, and on all others
+        with outlasting():  # torch.compile may recompile for each new float, but not for a new tensor.
+            self.traced_gains = torch.tensor(self.gains, dtype=torch.float64, device="cpu")
 
     def set_multiplier(self, value: float) -> None:
         value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
         if not is_number(value, 0):
             raise ValueError(f"multiplier must be a finite number of 0 or more, got {value!r}.")
-        old, self.multiplier = self.multiplier, float(value)
-        if old == value:
+        if (old := self.multiplier) == value:
             return
+        self.set_gains(float(value), self.smooth_multiplier)
         # The data's pull follows the strength, so its average should span no more steps than the strength
         # takes to change by a factor of e. A jump restarts it, and a slow schedule leaves it long.
         change = abs(math.log(value) - math.log(old)) if old and value else math.inf
@@ -81,12 +83,14 @@ class Attached:
                     "one. Separate them with on= and exclude=, or use ElasticNetPrior for L1 and L2 together."
                 )
         self.terms += [Term(entry, prior, self.unit, len(taken)) for entry in entries]
+        self.params += [entry.param for entry in entries]
         self.revision += 1
 
     def live_terms(self) -> list[Term]:
         """Return the terms that count now."""
+        # torch.compile in torch 2.11 guards requires_grad only if it first meets the parameter in a list.
+        terms = [term for term, param in zip(self.terms, self.params, strict=True) if param.requires_grad]
         self.check_model()
-        terms = [term for term in self.terms if term.param.requires_grad]
         for term in terms:
             if isinstance(term.param, nn.UninitializedParameter):  # torch.compile cannot trace is_lazy.
                 raise RuntimeError(f"{term.name!r} is lazy and has no values yet. Run one forward pass first.")

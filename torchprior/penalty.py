@@ -9,7 +9,7 @@ from torch import Tensor
 from torchprior import sharding
 from torchprior.attached import Attached
 from torchprior.kernels import rules
-from torchprior.kernels.batch import Call, Op
+from torchprior.kernels.batch import Call, Op, wide_dtype
 from torchprior.plan import Plan
 from torchprior.priors.group_laplace import rows
 from torchprior.priors.values import distance
@@ -35,14 +35,15 @@ class Penalty:
         return self._plus(total, plan.terms[plan.others]) if len(plan.terms) > plan.others.start else total
 
     def _plus(self, total: Tensor | None, terms: Sequence[Term]) -> Tensor:
-        gains = self.attached.gains
+        gains = self.attached.traced_gains if torch.compiler.is_compiling() else self.attached.gains
         parts = [(term.param, _plain(term, sharding.local(term.param), gains)) for term in terms]
         for value in sharding.totals(parts):
             total = value if total is None else total + value.to(total.device)
         return torch.zeros(()) if total is None else total
 
 
-def _plain(term: Term, w: Tensor, gains: tuple[float, float]) -> Tensor:
+def _plain(term: Term, w: Tensor, gains: Any) -> Tensor:
+    gains = gains.to(wide_dtype(w.dtype)) if isinstance(gains, Tensor) else gains
     loc, _, l2, dim, weight = term.placed()
     if weight is not None:
         return -gains[1] * weight * term.density(w)
@@ -53,7 +54,7 @@ def _plain(term: Term, w: Tensor, gains: tuple[float, float]) -> Tensor:
     squares = rows(d, dim).square().sum(1)
     # The root has an infinite slope at 0, and where() alone would turn that into NaN.
     norms = torch.where(squares == 0, 0, torch.where(squares == 0, 1, squares).sqrt())
-    return (norms * (l1.flatten() if isinstance(l1, Tensor) else l1)).sum()
+    return (norms * (l1.flatten() if isinstance(l1, Tensor) and l1.ndim else l1)).sum()
 
 
 class _Node(torch.autograd.Function):

@@ -81,6 +81,7 @@ def load(attached: Attached, state: Mapping[str, Any]) -> None:
     for term, parts in zip(attached.terms, loaded, strict=True):
         term.strengths, term.factor, term.memory = parts
     vars(attached).update({name: state[name] for name in _SETTINGS})
+    attached.set_gains(attached.multiplier, attached.smooth_multiplier)
     attached.revision += 1
 
 

@@ -184,9 +184,9 @@ def test_compiled_penalty_follows_tensors_distributions_and_freezing(fresh_compi
     priors = attach(model, LaplacePrior(torch.rand(6) + 1, loc=mlp(seed=1).state_dict()), on="0.weight", dataset_size=9)
     priors.add(torch.distributions.StudentT(3.0), on="2.*")
     compiled = torch.compile(priors.penalty, fullgraph=True, backend="aot_eager")
-    for _ in range(2):
+    for trainable in (False, True, False):
+        model[2].weight.requires_grad_(trainable)
         torch.testing.assert_close(compiled(), priors.penalty())
-        model[2].weight.requires_grad_(False)
     model.load_state_dict(mlp().state_dict(), assign=True)
     with pytest.raises(Exception, match="has been replaced"):
         torch.compile(priors.penalty, backend="eager")()

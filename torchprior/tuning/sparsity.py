@@ -69,7 +69,7 @@ class SparsityTuner:
         if not self._attached.multiplier:
             raise ValueError("SparsityTuner steers the multiplier and does its own warm-up. Leave it above 0.")
         self._restored = self._attached.gains[1]
-        self._attached.multiplier, self._attached.smooth_multiplier = WAITING, self._restored
+        self._attached.set_gains(WAITING, self._restored)
         self._set_factors({})
 
     def _terms(self) -> list[Term]:
@@ -138,16 +138,20 @@ class SparsityTuner:
         )
         self._set_factors(factors)
         if last:
-            attached.multiplier, attached.smooth_multiplier = self._restored, None
+            attached.set_gains(self._restored, None)
 
     def _steer(self, terms: list[Term], excess: float, cutting: bool) -> None:
         """Move the multiplier, given the density over the goal. Once cutting has begun, it only falls."""
         attached = self._attached
         if attached.multiplier == WAITING:
             pull = sum(float(pull_on(term).sum()) for term in terms)
-            attached.multiplier = START * pull / sum(float(strength_of(term).sum()) for term in terms) or WAITING
-        else:  # This bypasses the setter, which would shorten the pull's average at each of these small changes.
-            attached.multiplier *= math.exp(max(-FALL, min(GAIN * math.log(excess), 0 if cutting else RISE)))
+            multiplier = START * pull / sum(float(strength_of(term).sum()) for term in terms) or WAITING
+        else:
+            multiplier = attached.multiplier * math.exp(
+                max(-FALL, min(GAIN * math.log(excess), 0 if cutting else RISE))
+            )
+        # Not set_multiplier, which would shorten the pull's average at each of these small changes.
+        attached.set_gains(multiplier, self._restored)
 
     def _goal(self, progress: float) -> tuple[float, bool]:
         """Return the density that is wanted now, and whether to cut to it."""
@@ -186,5 +190,5 @@ class SparsityTuner:
         if state["shapes"] != self._shapes():
             raise ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
         self._step, self._restored, self.history = (state["step"], state["restored"], copy.deepcopy(state["history"]))
-        self._attached.multiplier, self._attached.smooth_multiplier = (state["multiplier"], state["smooth_multiplier"])
+        self._attached.set_gains(state["multiplier"], state["smooth_multiplier"])
         self._set_factors({name: factor.clone() for name, factor in state["factors"].items()})

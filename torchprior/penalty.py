@@ -28,7 +28,7 @@ class Penalty:
         attached.check_model()
         if plan is None or not plan.is_current() or [w.nbytes for w in plan.local_params()] != plan.sizes:
             attached.live_terms()
-            plan = self._plan = Plan(attached, attached.terms, remember=False)
+            plan = self._plan = Plan(attached, attached.terms, stepping=False)
         if not plan.batches:
             return self._plus(None, plan.terms)
         total = _Node.apply(plan, attached.gains, *plan.local_params()[: plan.others.start])

@@ -1,6 +1,7 @@
 """Terms sorted into batches for the kernels, and the check that this still describes them."""
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -17,16 +18,18 @@ class Plan:
     """Covers those of ``terms`` that are trainable. Each batch is a slice of them, and ``others`` is the rest."""
 
     @outlasting()
-    def __init__(self, attached: Attached, terms: Sequence[Term], remember: bool) -> None:
+    def __init__(self, attached: Attached, terms: Sequence[Term], stepping: bool) -> None:
         self._attached, self._revision = attached, attached.revision
         self._watched = [term.param for term in terms]
         self._trainable = [param.requires_grad for param in self._watched]
         self._lazy = [param for param in self._watched if is_lazy(param)]
         live = [term for term in terms if term.param.requires_grad and not is_lazy(term.param)]
+        # A distribution's penalty is not batched: its backward pass would have to compute it all again.
+        batched = attrgetter("batchable" if stepping else "builtin")
         alike: dict[tuple[Hashable, Hashable], list[tuple[Term, Operands]]] = {}
         for term in live:
-            if term.batched:
-                item = term.operands(remember)
+            if batched(term):
+                item = term.operands(stepping)
                 alike.setdefault((sharding.ranks_key(term.param), batch_key(item)), []).append((term, item))
         self.terms: list[Term] = []
         self.batches: list[tuple[Batch, slice, Hashable]] = []  # with its terms and its ranks
@@ -35,7 +38,7 @@ class Plan:
             self.batches.append((back_end(pairs[0][1])([item for _, item in pairs]), rows, ranks))
             self.terms += [term for term, _ in pairs]
         self.others = slice(len(self.terms), None)
-        self.terms += [term for term in live if not term.batched]
+        self.terms += [term for term in live if not batched(term)]
         self.params = [term.param for term in self.terms]
         self.sharded = any(map(sharding.is_sharded, self.params))
         # These aliases keep the storage alive, so a parameter that has moved cannot be at its old address.

@@ -28,7 +28,7 @@ class Stepper:
 
     def _replan(self) -> Gradients:
         self.attached.check_model()
-        self._gradients = Gradients(Plan(self.attached, self.terms, remember=True), self.neighbours)
+        self._gradients = Gradients(Plan(self.attached, self.terms, stepping=True), self.neighbours)
         return self._gradients
 
     def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:

@@ -46,7 +46,7 @@ class Term:
         return self.strengths.weight is None
 
     @property
-    def batched(self) -> bool:
+    def batchable(self) -> bool:
         """Say whether the kernels can take it. Other priors may depend on the shape of the tensor."""
         return self.builtin or (isinstance(self.prior, DistributionPrior) and not self.prior.shape)
 

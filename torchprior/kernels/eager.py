@@ -181,15 +181,12 @@ class _Bucket:
         self["grad"] = grad
         return 0.0
 
-    def density(self, op: Op, scale: Tensor) -> float | Tensor:
-        assert self.batch.log_prob is not None
-        w, weight = self["w"], -self.call.gains[1] * self["l2"]
-        if op == Op.VALUE:
-            return (weight * self.batch.log_prob(w)).sum()
+    def density(self, op: Op, scale: Tensor) -> float:
+        assert op == Op.DECAY and self.batch.log_prob is not None
+        w, factor = self["w"].detach().requires_grad_(), -self.call.gains[1] * scale * self["l2"]
         with torch.enable_grad():
-            w = w.detach().requires_grad_()
-            (slope,) = torch.autograd.grad(self.batch.log_prob(w), w, (scale * weight).expand_as(w))
-        self["grad"] = slope if op == Op.SLOPE else self["grad"] + slope
+            (slope,) = torch.autograd.grad(self.batch.log_prob(w), w, factor.expand_as(w))
+        self["grad"] = self["grad"] + slope
         return 0.0
 
     def groups(self, op: Op, scale: Tensor) -> float | Tensor:

@@ -44,7 +44,7 @@ def allocations(run):
     return [event.nbytes() for event in found.profiler.kineto_results.events() if event.name() == "[memory]"]
 
 
-@pytest.mark.parametrize(("prior", "kept"), zip(PRIORS, [0, 5, 5], strict=True), ids=repr)
+@pytest.mark.parametrize(("prior", "kept"), list(zip(PRIORS, [0, 5, 5], strict=True)), ids=repr)
 def test_a_step_allocates_no_tensor_and_the_state_is_small(prior, kept):
     _, step = stepper(prior, [(500, 2000)])
     assert sum(allocations(step)) <= kept * 10**6 + 500 * 4 + 200  # and a number per group, and the table
@@ -198,7 +198,7 @@ def test_a_gpu_step_does_not_wait_for_the_device(monkeypatch, back_end, prior):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("prior", "launches"), zip(PRIORS, [1, 2], strict=False), ids=repr)
+@pytest.mark.parametrize(("prior", "launches"), [(PRIORS[0], 1), (PRIORS[1], 2)], ids=repr)
 def test_triton_launches_once_before_and_once_after(monkeypatch, prior, launches):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", "triton")
     _, step = stepper(prior, [(30, 30)] * 300, "cuda")

@@ -6,6 +6,13 @@ import torch
 from torch import nn, optim
 
 
+class Idle(optim.Optimizer):
+    """Runs the hooks and nothing else."""
+
+    def step(self):
+        pass
+
+
 class SignMomentum(optim.Optimizer):
     """An optimizer that torchprior has never heard of. Like many hand-written ones, it assigns to ``.data``."""
 

@@ -36,7 +36,7 @@ class Attached:
         self.set_gains(1.0, None)
         self.steps = 0  # bound steps so far
         self.revision = 0  # Raise it after changing the terms, so that what was prepared from them is redone.
-        self.slots = Catalogue(model).slots
+        self.slots: list[tuple[dict[str, Any], str, Any]] = []  # as catalogue() last found them
 
     @property
     def unit(self) -> float | None:

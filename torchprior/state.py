@@ -11,7 +11,6 @@ from torchprior import sharding
 from torchprior.attached import Attached
 from torchprior.kernels.batch import Memory
 from torchprior.priors.base import Strengths
-from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.values import copied, outlasting
 from torchprior.term import Term
 
@@ -45,8 +44,7 @@ def save(attached: Attached) -> dict[str, Any]:
 def _identity(term: Term) -> dict[str, Any]:
     if is_lazy(term.param):
         raise RuntimeError(f"{term.name!r} is lazy and has no shape yet. Run or load the model first.")
-    prior = repr(term.prior) if isinstance(term.prior, DistributionPrior) else type(term.prior).__name__
-    return {"prior": prior, "shape": tuple(term.param.shape), "dim": term.strengths.dim}
+    return {"prior": term.kind, "shape": tuple(term.param.shape), "dim": term.strengths.dim}
 
 
 def _memory_shapes(term: Term) -> dict[str, tuple[int, ...]]:

@@ -7,7 +7,6 @@ from torch.nn.parameter import is_lazy
 from torchprior import sharding
 from torchprior.attached import Attached
 from torchprior.priors.base import BuiltinPrior, Strengths
-from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.values import Value, widened
 from torchprior.term import Term
 
@@ -90,14 +89,13 @@ def _describe(term: Term | None, unit: float | None) -> tuple[str, str, str]:
     if term is None:
         return "none", "-", "-"
     if not term.builtin:
-        name = repr(term.prior) if isinstance(term.prior, DistributionPrior) else type(term.prior).__name__
-        return name, "-", f"{term.strengths.weight:.3g}"
+        return term.kind, "-", f"{term.strengths.weight:.3g}"
     _, l1, l2, dim, _ = term.strengths
     parts = [(_extremes(strength), power) for strength, power in ((l1, 1), (l2, 2)) if strength is not None]
     scales = [
         _span([(unit / end) ** (1 / power) if end else torch.inf for end in ends]) for ends, power in parts if unit
     ]
-    name = type(term.prior).__name__.removesuffix("Prior") + ("" if dim is None else f"(dim={dim})")
+    name = term.kind.removesuffix("Prior") + ("" if dim is None else f"(dim={dim})")
     return name, ", ".join(scales) or "-", ", ".join(_span(ends) for ends, _ in parts)
 
 

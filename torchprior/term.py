@@ -38,6 +38,11 @@ class Term:
             self.placed()
 
     @property
+    def kind(self) -> str:
+        """The name of the class that the user gave."""
+        return type(self.prior.distribution if isinstance(self.prior, DistributionPrior) else self.prior).__name__
+
+    @property
     def sparse(self) -> bool:
         return self.strengths.l1 is not None
 

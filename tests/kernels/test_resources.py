@@ -12,16 +12,12 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.problems import Idle
 from torchprior import GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
 from torchprior.kernels import eager
 
 PRIORS = [GaussianPrior(strength=0.1), LaplacePrior(strength=0.1), GroupLaplacePrior(strength=0.1)]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-class Idle(torch.optim.Optimizer):
-    def step(self):
-        pass
 
 
 def stepper(prior, shapes, device="cpu"):

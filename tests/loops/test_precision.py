@@ -7,7 +7,7 @@ from torch.nn.functional import mse_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.loops.plain import ADAM, SGD, STEPS, plain, set_up
-from tests.problems import assert_same_weights, batches, flat, mlp, train, weights
+from tests.problems import Idle, assert_same_weights, batches, flat, mlp, train, weights
 from torchprior import GaussianPrior, LaplacePrior, attach
 
 
@@ -48,11 +48,6 @@ class NoReads(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert not any(name in func.__name__ for name in ("_local_scalar_dense", "nonzero", "equal")), func
         return func(*args, **kwargs or {})
-
-
-class Idle(torch.optim.Optimizer):
-    def step(self):
-        pass
 
 
 def test_the_path_that_gpus_take_never_reads_a_value(monkeypatch, prior):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchprior.kernels.batch import wide_dtype
 from torchprior.tuning.likelihood import Likelihood
 from torchprior.tuning.sample import Forward
 
@@ -24,7 +25,7 @@ class Curvature:
         self.params, self.sample, self.forward = params, sample, forward
         self.likelihood, self.total = likelihood, total
         self.sizes = [param.numel() for param in params]
-        self.dtype = torch.float64 if params[0].dtype == torch.float64 else torch.float32
+        self.dtype = wide_dtype(params[0].dtype)
         self._only = _Graph(self, *sample[0]) if len(sample) == 1 else None
 
     def _sum(self, each: Callable[["_Graph"], Tensor], *shape: int) -> Tensor:

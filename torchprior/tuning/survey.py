@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torchprior.attached import Attached
+from torchprior.kernels.batch import wide_dtype
 from torchprior.term import Term
 from torchprior.tuning import inspection, ranks, spectrum
 from torchprior.tuning.curvature import Curvature
@@ -140,7 +141,7 @@ class Survey:
         factor = self.attached.dataset_size / (2 if self.likelihood.kind == "mse" else 1)  # type: ignore[operator]
         parts = []
         for param in params:
-            part = torch.zeros_like(param, dtype=torch.promote_types(param.dtype, torch.float32))
+            part = torch.zeros_like(param, dtype=wide_dtype(param.dtype))
             if term := terms.get(id(param)):
                 part += factor * (0.0 if (l2 := term.placed().l2) is None else l2)
                 if term.sparse:  # A weight that is held at zero is not free.

@@ -1,6 +1,6 @@
 """Small problems and optimizers that several test files share."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn, optim
@@ -77,3 +77,15 @@ def flat(model):
 def assert_same_weights(actual, expected, tolerance=1e-10):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
     assert torch.equal(actual == 0, expected == 0)
+
+
+@cache
+def regression():
+    """Return 200 rows of 12 inputs, of which 3 matter, and scikit-learn's answer under a strength of 0.3."""
+    from sklearn.linear_model import Lasso
+
+    x = torch.randn(200, 13, generator=torch.Generator().manual_seed(0))
+    x, y = x[:, :12], 2 * x[:, :1] - 1.5 * x[:, 1:2] + x[:, 2:3] + 0.3 * x[:, 12:]
+    lasso = Lasso(0.3 / 2, fit_intercept=False, tol=1e-10).fit(x.double(), y.double())
+    assert (lasso.coef_ == 0).sum() == 9
+    return x, y, torch.tensor(lasso.coef_).float()

@@ -28,7 +28,7 @@ class Binding:
         if not given:
             raise TypeError("bind needs at least one optimizer.")
         self._attached, self._penalty, self._siblings = attached, penalty, siblings
-        found = [optimizers.unwrap(optimizer) for optimizer in given]
+        found = [optimizers.layers(optimizer)[-1] for optimizer in given]
         # The optimizers own this object through their hooks. Their state goes when the user drops them.
         self._optimizers = [weakref.ref(optimizer) for optimizer in found]
         self._seen: list[list[tuple]] = []

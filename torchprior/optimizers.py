@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from torch import optim
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 COUPLED = (
@@ -14,17 +14,30 @@ DECOUPLED = (optim.AdamW, optim.Adafactor, optim.Muon)
 WITHOUT_DECAY = (optim.LBFGS, optim.Rprop, optim.SparseAdam)
 
 
-def unwrap(optimizer: Any) -> Optimizer:
-    """Return the optimizer inside the wrappers of Lightning, accelerate and Opacus."""
-    for name in ("optimizer", "original_optimizer"):
-        inner = getattr(optimizer, name, None)
-        if isinstance(inner, Optimizer) and inner is not optimizer:
-            return unwrap(inner)
+def layers(optimizer: Any) -> list[Any]:
+    """Return ``optimizer`` and what it wraps, from the outside in. The last is the one that takes the steps.
+
+    Lightning, accelerate, DeepSpeed, Opacus, SAM and Lookahead all wrap one. Each keeps it under its own name.
+    """
+    for name, inner in getattr(optimizer, "__dict__", {}).items():
+        # ZeroRedundancyOptimizer's "optim" holds only this rank's parameters: see algorithm().
+        if name != "optim" and inner is not optimizer and _wraps(optimizer, inner):
+            return [optimizer, *layers(inner)]
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}. Pass several as separate arguments."
         )
-    return optimizer
+    return [optimizer]
+
+
+def _wraps(outer: Any, inner: Any) -> bool:
+    if not all(hasattr(each, "param_groups") for each in (inner, outer)):
+        return False
+    return list(map(id, parameters(outer))) == list(map(id, parameters(inner)))
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def algorithm(optimizer: Optimizer) -> Optimizer:
@@ -45,7 +58,7 @@ def reads_the_loss(optimizer: Optimizer) -> bool:
 def refuse_unsupported(optimizer: Optimizer, sparse: bool) -> None:
     kind = type(algorithm(optimizer))
     if not getattr(type(optimizer).step, "hooked", False) or getattr(optimizer, "_overlap_with_ddp", False):
-        cause = "does not run step hooks around its updates. Bind the optimizer that it wraps, or"
+        cause = "does not run step hooks around its updates. Instead"
     elif optimizer.defaults.get("differentiable"):
         cause = "is differentiable, and a bound prior is not. Instead"
     elif issubclass(kind, optim.SparseAdam):

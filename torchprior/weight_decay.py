@@ -28,7 +28,7 @@ def from_optimizer(
         ['weight', '1x2', 'Gaussian', '0.5', '0.01']
     """
     attached = Attached(model, dataset_size, mse_noise)
-    optimizer = optimizers.unwrap(optimizer)
+    optimizer = optimizers.layers(optimizer)[-1]
     kind = type(optimizers.algorithm(optimizer))
     if kind not in optimizers.COUPLED + optimizers.DECOUPLED + optimizers.WITHOUT_DECAY:
         raise ValueError(

@@ -28,7 +28,8 @@ class Binding:
         if not given:
             raise TypeError("bind needs at least one optimizer.")
         self._attached, self._penalty, self._siblings = attached, penalty, siblings
-        found = [optimizers.layers(optimizer)[-1] for optimizer in given]
+        layers = [optimizers.layers(optimizer) for optimizer in given]
+        found = [each[-1] for each in layers]
         # The optimizers own this object through their hooks. Their state goes when the user drops them.
         self._optimizers = [weakref.ref(optimizer) for optimizer in found]
         self._seen: list[list[tuple]] = []
@@ -36,7 +37,7 @@ class Binding:
         self._unowned: list[Tensor] = []
         self._revision = attached.revision
         self._assign()
-        self._hooks = [Hooks(one, partial(self._current, i), penalty.evaluate) for i, one in enumerate(found)]
+        self._hooks = [Hooks(each, partial(self._current, i), penalty.evaluate) for i, each in enumerate(layers)]
         for optimizer in found:
             _BOUND.setdefault(optimizer, weakref.WeakSet()).add(self)
         siblings.append(self)

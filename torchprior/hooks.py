@@ -17,8 +17,10 @@ class Hooks:
     """``steppers()`` gives the priors to apply. ``evaluate(closure)`` returns its loss with the penalty in it."""
 
     def __init__(
-        self, optimizer: Optimizer, steppers: Callable[[], list[Stepper]], evaluate: Callable[[Callable[[], Any]], Any]
+        self, layers: list[Any], steppers: Callable[[], list[Stepper]], evaluate: Callable[[Callable[[], Any]], Any]
     ) -> None:
+        optimizer = layers[-1]
+        self._layers = [weakref.ref(layer) for layer in layers]
         self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
         self._depth = 0  # how many calls of step() are open
         self._applied: list[Stepper] | None = None
@@ -86,7 +88,7 @@ class Hooks:
                 "Call backward() yourself and step() without a closure."
             )
         for stepper in self._applied:
-            stepper.after()
+            stepper.after([layer() for layer in self._layers])
 
 
 def _open_steps(optimizer: Optimizer) -> int:

@@ -1,6 +1,9 @@
 """What we know about optimizers and the wrappers around them."""
 
 import inspect
+import re
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor, optim
@@ -14,26 +17,26 @@ DECOUPLED = (optim.AdamW, optim.Adafactor, optim.Muon)
 WITHOUT_DECAY = (optim.LBFGS, optim.Rprop, optim.SparseAdam)
 
 
-def layers(optimizer: Any) -> list[Any]:
+def layers(optimizer: Any, outer: Sequence[Any] = ()) -> list[Any]:
     """Return ``optimizer`` and what it wraps, from the outside in. The last is the one that takes the steps.
 
     Lightning, accelerate, DeepSpeed, Opacus, SAM and Lookahead all wrap one. Each keeps it under its own name.
     """
     for name, inner in getattr(optimizer, "__dict__", {}).items():
         # ZeroRedundancyOptimizer's "optim" holds only this rank's parameters: see algorithm().
-        if name != "optim" and inner is not optimizer and _wraps(optimizer, inner):
-            return [optimizer, *layers(inner)]
+        if name != "optim" and _wraps(optimizer, inner) and inner not in (*outer, optimizer):
+            return layers(inner, (*outer, optimizer))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"Expected a torch.optim.Optimizer, got {type(optimizer).__name__}. Pass several as separate arguments."
         )
-    return [optimizer]
+    return [*outer, optimizer]
 
 
 def _wraps(outer: Any, inner: Any) -> bool:
-    if not all(hasattr(each, "param_groups") for each in (inner, outer)):
+    if not hasattr(inner, "param_groups"):
         return False
-    return list(map(id, parameters(outer))) == list(map(id, parameters(inner)))
+    return not hasattr(outer, "param_groups") or [*map(id, parameters(outer))] == [*map(id, parameters(inner))]
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -53,6 +56,26 @@ def reads_the_loss(optimizer: Optimizer) -> bool:
     """Say whether steps may depend on the closure's value. Those that do cannot work without a closure."""
     closure = inspect.signature(type(algorithm(optimizer)).step).parameters.get("closure")
     return isinstance(algorithm(optimizer), optim.LBFGS) or bool(closure and closure.default is closure.empty)
+
+
+def copies_of(param: Tensor, optimizer: Any) -> list[Tensor]:
+    """Return the other weights that ``optimizer`` keeps for ``param``, and will mix into it outside its step.
+
+    They are Lookahead's slow weights, and the sequences x, y and z of a schedule-free optimizer.
+    """
+    state = getattr(optimizer, "state", {}).get(param)
+    if not state:
+        return []
+    schedule_free = "weight_sum" in optimizer.param_groups[0]
+    copies = (value for key, value in state.items() if _names_a_copy(key, schedule_free))
+    return [value for value in copies if isinstance(value, Tensor) and value.shape == param.shape]
+
+
+@cache
+def _names_a_copy(key: Any, schedule_free: bool) -> bool:
+    if schedule_free and key in ("x", "y", "z"):
+        return True
+    return re.fullmatch(r"(lookahead_)?(slow|cached)(_?(buff|param|weight|p$).*)?", str(key)) is not None
 
 
 def refuse_unsupported(optimizer: Optimizer, sparse: bool) -> None:

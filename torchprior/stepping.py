@@ -1,13 +1,16 @@
 """What priors do before and after an optimizer's update."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchprior import sharding
 from torchprior.attached import Attached
 from torchprior.gradients import Gradients
 from torchprior.kernels.batch import Call, Op, narrowed
+from torchprior.optimizers import copies_of
 from torchprior.plan import Plan
 from torchprior.priors.values import widened
 from torchprior.term import Term
@@ -60,7 +63,7 @@ class Stepper:
                     _add_density(term, w, grad.detach(), gains[1] * scale, dither)
         return plan.params
 
-    def after(self) -> None:
+    def after(self, optimizers: Sequence[Any]) -> None:
         """Put at ``loc`` the weights that the update should not have moved off it, or moved across it."""
         call, self._pending = self._pending, None
         if call is None or self._gradients is None:
@@ -74,6 +77,18 @@ class Stepper:
         for batch, rows, _ in plan.batches:
             if batch.sparse:
                 batch.run(Op.SETTLE, Call(gains, grads[rows], pointers[rows], skip=skip))
+        stepped = next((param for param, grad in zip(plan.params, grads, strict=True) if grad is not None), None)
+        for optimizer in optimizers:
+            if stepped is not None and copies_of(stepped, optimizer):
+                _settle_copies(plan.terms, optimizer)
+
+
+@torch.no_grad()
+def _settle_copies(terms: Sequence[Term], optimizer: Any) -> None:
+    """Give an optimizer's own copies of the weights their zeros, or mixing them in would undo those."""
+    for term in terms:
+        for copy in map(sharding.local, copies_of(term.param, optimizer)) if term.sparse else ():
+            copy.copy_(torch.where(term.distance() == 0, sharding.local(term.param), copy))
 
 
 def _add_density(term: Term, w: Tensor, grad: Tensor, scale: float | Tensor, dither: float | None) -> None:

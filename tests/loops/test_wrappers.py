@@ -6,7 +6,7 @@ from torch import nn, optim
 from torch.nn.functional import mse_loss
 
 from tests.problems import assert_same_weights, flat, regression
-from torchprior import GaussianPrior, LaplacePrior, attach
+from torchprior import GaussianPrior, GroupLaplacePrior, LaplacePrior, SparsityTuner, attach
 
 LASSO = LaplacePrior(strength=0.3)
 
@@ -69,3 +69,61 @@ def test_sam_gets_the_prior_where_it_has_weight_decay(with_closure):
 @pytest.mark.parametrize("rho", [1e-4, 0.05])
 def test_sam_stays_within_its_radius_of_the_lasso(with_closure, rho):
     assert_same_weights(sharpness_aware(LASSO, with_closure, rho), regression()[2], rho)
+
+
+@pytest.mark.parametrize("prior", [LASSO, GroupLaplacePrior(strength=0.3, dim=1)], ids=repr)
+@pytest.mark.parametrize("bound", ["wrapper", "inner"])
+@pytest.mark.parametrize("inner", [optim.SGD, optim.Adam])
+def test_lookahead_keeps_the_zeros_when_it_syncs(prior, bound, inner):
+    from timm.optim import Lookahead
+
+    model = nn.Linear(12, 1, bias=False)
+    optimizer = Lookahead(base := inner(model.parameters(), lr=0.05))
+    attach(model, prior).bind(optimizer if bound == "wrapper" else base)
+    for step in range(1, 606):
+        backward(model)
+        optimizer.step()
+        if step >= 100:
+            assert (model.weight == 0).sum() == 9
+    optimizer.sync_lookahead()
+    assert_same_weights(flat(model), regression()[2], 1e-3)
+
+
+def test_a_tuner_reaches_its_target_under_lookahead():
+    from timm.optim import Lookahead
+
+    model = nn.Sequential(nn.Linear(12, 10, bias=False), nn.Tanh(), nn.Linear(10, 1, bias=False))
+    optimizer, priors = Lookahead(optim.Adam(model.parameters(), lr=0.02)), attach(model, LASSO)
+    priors.bind(optimizer)
+    tuner = SparsityTuner(priors, 0.8, steps=300)
+    for _ in range(300):
+        backward(model)
+        optimizer.step()
+        tuner.step()
+    optimizer.sync_lookahead()
+    assert priors.sparsity() == 0.8
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda module, params: module.SGDScheduleFree(params, lr=0.2),
+        lambda module, params: module.AdamWScheduleFree(params, lr=0.2),
+        lambda module, params: module.RAdamScheduleFree(params, lr=0.2),
+        lambda module, params: module.AdamWScheduleFreeReference(params, lr=0.2),
+        lambda module, params: module.ScheduleFreeWrapper(optim.SGD(params, lr=0.2)),
+    ],
+)
+def test_schedule_free_optimizers_keep_the_zeros_in_eval_mode(make):
+    import schedulefree
+
+    model = nn.Linear(12, 1, bias=False)
+    optimizer = make(schedulefree, model.parameters())
+    attach(model, LASSO).bind(optimizer)
+    for _ in range(3):
+        optimizer.train()
+        for _ in range(300):
+            backward(model)
+            optimizer.step()
+        optimizer.eval()
+    assert_same_weights(flat(model), regression()[2], 1e-3)

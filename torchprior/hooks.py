@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchprior.optimizers import reads_the_loss
+from torchprior.optimizers import loss_scaling, reads_the_loss
 from torchprior.stepping import Stepper
 
 
@@ -42,20 +42,20 @@ class Hooks:
         retry, self._applied = failed and self._applied is not None, None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._apply(optimizer, retry)
+            self._apply(optimizer, retry, kwargs.get("grad_scaler"))
             return None
 
         # Lightning runs backward inside the closure, so there are no gradients yet.
         def with_priors() -> Any:
             loss = closure() if self._evaluate is None else self._evaluate(closure)
-            self._apply_in_closure(optimizer, retry)
+            self._apply_in_closure(optimizer, retry, kwargs.get("grad_scaler"))
             return loss
 
         if len(args) > 1:
             return (args[0], with_priors, *args[2:]), kwargs
         return args, {**kwargs, "closure": with_priors}
 
-    def _apply(self, optimizer: Optimizer, retry: bool) -> None:
+    def _apply(self, optimizer: Optimizer, retry: bool, scaler: Any) -> None:
         steppers = self._steppers()
         if self._mark is not None:
             param, reference, version = self._mark
@@ -67,9 +67,7 @@ class Hooks:
                     )
                 self._applied = steppers  # This is still the same step, so the gradients are right as they are.
                 return
-        # GradScaler sets these for a fused optimizer, which unscales and skips by itself.
-        scale, skip = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        skip = torch.as_tensor(skip).reshape(()) if skip is not None else None
+        scale, skip = loss_scaling(optimizer, scaler)
         self._mark = None
         for stepper in steppers:
             for param in stepper.before(scale, skip):

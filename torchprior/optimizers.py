@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, optim
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 COUPLED = (
@@ -56,6 +58,23 @@ def reads_the_loss(optimizer: Optimizer) -> bool:
     """Say whether steps may depend on the closure's value. Those that do cannot work without a closure."""
     closure = inspect.signature(type(algorithm(optimizer)).step).parameters.get("closure")
     return isinstance(algorithm(optimizer), optim.LBFGS) or bool(closure and closure.default is closure.empty)
+
+
+def loss_scaling(optimizer: Optimizer, scaler: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Return the loss scale that is still in the gradients, and a number that is not 0 if the step will be skipped.
+
+    Some optimizers unscale and skip by themselves. GradScaler sets two attributes for them, or passes itself to
+    ``step``. With all others it has done both before the step, and there is nothing to return.
+    """
+    if scaler is None or not scaler.is_enabled():
+        scale, skip = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    else:
+        state = scaler._per_optimizer_states[id(optimizer)]
+        factor = scaler._get_scale_async()
+        scaled = state["stage"] is OptState.READY
+        overflows = scaler._check_inf_per_device(optimizer) if scaled else state["found_inf_per_device"]
+        scale, skip = factor if scaled else None, sum(found.to(factor.device) for found in overflows.values())
+    return scale, None if skip is None else torch.as_tensor(skip).reshape(())
 
 
 def copies_of(param: Tensor, optimizer: Any) -> list[Tensor]:

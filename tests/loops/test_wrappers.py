@@ -127,3 +127,35 @@ def test_schedule_free_optimizers_keep_the_zeros_in_eval_mode(make):
             optimizer.step()
         optimizer.eval()
     assert_same_weights(flat(model), regression()[2], 1e-3)
+
+
+class Unscaling(optim.Optimizer):
+    """SGD that is handed the GradScaler, as apex's optimizers are."""
+
+    _step_supports_amp_scaling = True
+
+    @torch.no_grad()
+    def step(self, grad_scaler=None):
+        if grad_scaler._per_optimizer_states[id(self)]["stage"].name == "READY":
+            grad_scaler.unscale_(self)
+        [param] = self.param_groups[0]["params"]
+        if param.grad.isfinite().all():
+            param -= 0.1 * param.grad
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_an_optimizer_that_is_given_the_grad_scaler(back_end, unscale_first):
+    (x, y, lasso), model = regression(), nn.Linear(12, 1, bias=False)
+    optimizer, scaler = Unscaling(model.parameters(), {}), torch.amp.GradScaler("cpu", growth_interval=7)
+    attach(model, LASSO).bind(optimizer)
+    for step in range(200):
+        optimizer.zero_grad()
+        overflow, before = step % 10 == 0, flat(model)
+        scaler.scale(mse_loss(model(x), y) * (1e38 if overflow else 1)).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert not overflow or torch.equal(flat(model), before)
+    assert_same_weights(flat(model), lasso, 1e-5)

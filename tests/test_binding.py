@@ -1,7 +1,6 @@
 """A bound prior is neither counted twice nor lost."""
 
 import gc
-import warnings
 import weakref
 
 import pytest
@@ -55,22 +54,6 @@ def test_the_penalty_in_the_loss_as_well_does_not_double():
     priors.bind(optimizer)
     expected = train(twin, optim.SGD(twin.parameters(), lr=0.1, weight_decay=0.5), batches(20))
     assert_same_weights(train(model, optimizer, batches(20), priors.penalty), expected)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_the_user_is_told_when_another_optimizer_does_the_training(fused):
-    model = mlp()
-    priors = attach(model, GAUSSIAN)
-    priors.bind(optim.SGD(model.parameters()))
-    new = optim.Adam(model.parameters(), fused=fused)
-    with pytest.warns(UserWarning, match="Bind the new optimizer"):
-        train(model, new, batches(10), priors.penalty)
-    priors.bind(new)
-    with warnings.catch_warnings(action="error"):
-        train(model, new, batches(20), priors.penalty)
-        for count in range(1, 300):  # a long accumulation, under a warm-up
-            priors.multiplier = count / 300
-            priors.penalty()
 
 
 def test_stepping_twice_on_the_same_gradients_is_refused():

@@ -106,7 +106,7 @@ class Priors:
             >>> model.weight.data
             tensor([[2., 0.]])
         """
-        return Binding(self._attached, self._bound_penalty, optimizers, self._bindings)
+        return Binding(self, self._attached, self._bound_penalty, optimizers, self._bindings)
 
     @property
     def multiplier(self) -> float:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchprior import optimizers, sharding
@@ -14,6 +14,7 @@ from torchprior.attached import Attached
 from torchprior.bound_penalty import BoundPenalty
 from torchprior.hooks import Hooks
 from torchprior.stepping import Stepper
+from torchprior.strays import Watch
 from torchprior.term import Term
 
 _BOUND: "weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Binding]]" = weakref.WeakKeyDictionary()
@@ -23,7 +24,7 @@ class Binding:
     """The handle that ``bind`` returns. The priors act until :meth:`remove`, or the end of a ``with`` block."""
 
     def __init__(
-        self, attached: Attached, penalty: BoundPenalty, given: Sequence[Any], siblings: list["Binding"]
+        self, priors: Any, attached: Attached, penalty: BoundPenalty, given: Sequence[Any], siblings: list["Binding"]
     ) -> None:
         if not given:
             raise TypeError("bind needs at least one optimizer.")
@@ -36,10 +37,15 @@ class Binding:
         self._steppers: list[list[Stepper]] = []
         self._unowned: list[Tensor] = []
         self._revision = attached.revision
+        self._watches = [Watch(optimizer, priors, attached.model) for optimizer in found]
         self._assign()
         self._hooks = [Hooks(each, partial(self._current, i), penalty.evaluate) for i, each in enumerate(layers)]
         for optimizer in found:
             _BOUND.setdefault(optimizer, weakref.WeakSet()).add(self)
+        for watch in self._watches:
+            watch.start()
+        for old in [each for each in siblings if all(reference() is None for reference in each._optimizers)]:
+            old.remove()
         siblings.append(self)
 
     def remove(self) -> None:
@@ -50,6 +56,8 @@ class Binding:
         for reference in self._optimizers:
             if (optimizer := reference()) is not None:
                 _BOUND[optimizer].discard(self)
+        for watch in self._watches:
+            watch.end()
         self._hooks, self._steppers = [], []
         if self in self._siblings:
             self._siblings.remove(self)
@@ -61,7 +69,6 @@ class Binding:
         self.remove()
 
     def _current(self, index: int) -> list[Stepper]:
-        self._penalty.calls = 0
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("A CUDA graph would freeze a bound prior as it is now. Capture penalty() instead.")
         if (
@@ -96,12 +103,20 @@ class Binding:
             optimizers.refuse_unsupported(optimizer, sparse)
         unowned = [term for key, term in terms.items() if key not in owned]
         if lost := [term.name for term in unowned if term.param.requires_grad]:
+            # DeepSpeed marks the parameters of which it keeps flat copies.
+            if any(hasattr(p, "_hp_mapping") or not isinstance(p, nn.Parameter) for p in neighbours.values()):
+                raise ValueError(
+                    f"The optimizer steps copies of the weights and not {lost[0]!r} itself, as under DeepSpeed ZeRO-1 "
+                    "and ZeRO-2, so a bound prior cannot reach it. Add priors.penalty() to the loss, or use FSDP2."
+                )
             raise ValueError(
                 f"{lost[0]!r} is trainable and has a prior, but is in none of the bound optimizers, so its prior "
                 "would be lost. Pass all optimizers to one bind(), freeze it, or leave it out with exclude=."
             )
         near = list(neighbours.values())
         self._steppers = [[Stepper(attached, part, near, *kind) for kind, part in share.items()] for share in shares]
+        for watch, share in zip(self._watches, shares, strict=True):
+            watch.names = {term.name for part in share.values() for term in part}
         self._seen = [_outline(reference()) for reference in self._optimizers]
         self._unowned, self._revision = [term.param for term in unowned], attached.revision
 

@@ -67,6 +67,52 @@ def test_stepping_twice_on_the_same_gradients_is_refused():
     assert step(model, optimizer) == 0.81
 
 
+def assign(param, grad):
+    param.grad.data = grad
+
+
+def copy(param, grad):
+    param.grad.data.copy_(grad)
+
+
+@pytest.mark.parametrize("write", [assign, copy])
+@pytest.mark.parametrize("constant", [False, True])
+def test_gradients_written_through_data_are_new_gradients(write, constant):
+    results = []
+    for decay in (0.5, 0):
+        model = mlp()
+        optimizer = optim.SGD(model.parameters(), lr=0.1, weight_decay=decay)
+        if not decay:
+            attach(model, GAUSSIAN).bind(optimizer)
+        train(model, optimizer, batches(20))
+        for _ in range(10):
+            for param in model.parameters():
+                write(param, torch.zeros_like(param) if constant else torch.randn_like(param))
+            optimizer.step()
+        results.append(flat(model))
+    assert_same_weights(*results)
+    with pytest.raises(RuntimeError, match="count twice"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0])
+def test_alternating_heads_with_gradients_zeroed_through_data(start):
+    results = []
+    for decay in (0.5, 0):
+        heads = torch.nn.ModuleList(weights(start, start) for _ in range(3))
+        optimizer = optim.SGD(heads.parameters(), lr=0.1, weight_decay=decay)
+        if not decay:
+            attach(heads, GAUSSIAN).bind(optimizer)
+        (0 * sum(head.weight.sum() for head in heads)).backward()
+        for index in range(10):
+            for head in heads:
+                head.weight.grad.data.zero_()
+            heads[index % 2].weight.exp().sum().backward()
+            optimizer.step()
+        results.append(flat(heads))
+    assert_same_weights(*results)
+
+
 def test_a_closure_that_is_called_again_only_for_its_loss():
     class Peeking(optim.SGD):
         def step(self, closure):

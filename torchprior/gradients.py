@@ -1,5 +1,7 @@
 """Collects gradients in a form that is safe to change in place."""
 
+import ctypes
+import weakref
 from collections.abc import Sequence
 from operator import add, le
 
@@ -9,6 +11,8 @@ from torch import Tensor
 from torchprior import sharding
 from torchprior.kernels.batch import same_layout
 from torchprior.plan import Plan
+
+SAMPLE = 512  # elements: enough to hold one that changes, and too few to cost anything
 
 
 class Gradients:
@@ -68,6 +72,37 @@ class Gradients:
         assert param.grad is not None
         param.grad = torch.empty_like(param).copy_(param.grad)
         return sharding.local(param.grad)
+
+
+class Mark:
+    """Recognises a gradient that has not been written since. Writes through ``.data`` show only in its values."""
+
+    def __init__(self, param: Tensor) -> None:
+        assert param.grad is not None
+        self._param, self._grad, self._version = param, weakref.ref(param.grad), param.grad._version
+        self._sample = _sample(param.grad)
+
+    def is_unchanged(self) -> bool:
+        grad = self._param.grad
+        if grad is None or grad is not self._grad() or grad._version != self._version:
+            return False
+        return _as_bytes(_sample(grad)) == _as_bytes(self._sample)
+
+    def is_telling(self) -> bool:
+        """Say whether new gradients would have changed the sample. Zeros may be written over zeros."""
+        return any(_as_bytes(self._sample))
+
+
+def _sample(grad: Tensor) -> bytes | Tensor:
+    """Copy the start of a gradient's memory, without waiting for a device."""
+    grad = sharding.local(grad)
+    if grad.is_cpu and type(grad) is Tensor:  # This takes a tenth of the time of a torch op.
+        return ctypes.string_at(grad.data_ptr(), min(SAMPLE, grad.numel()) * grad.itemsize)
+    return grad.detach().as_strided([min(SAMPLE, grad.numel())], [1]).clone()
+
+
+def _as_bytes(sample: bytes | Tensor) -> bytes:
+    return sample if isinstance(sample, bytes) else bytes(sample.view(torch.uint8).tolist())
 
 
 def _overlapping(starts: list[int], sizes: list[int]) -> set[int]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
+from torchprior.gradients import Mark
 from torchprior.optimizers import loss_scaling, reads_the_loss
 from torchprior.stepping import Stepper
 
@@ -24,8 +24,7 @@ class Hooks:
         self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
         self._depth = 0  # how many calls of step() are open
         self._applied: list[Stepper] | None = None
-        # One parameter, with its gradient and that gradient's version just after the priors' were added.
-        self._mark: tuple[Tensor, weakref.ref[Tensor], int] | None = None
+        self._mark: Mark | None = None  # of one gradient, just after the priors' were added
         # The kernels work on raw memory, which torch.compile(optimizer.step) must not try to trace.
         self._apply_in_closure = torch.compiler.disable(self._apply)
         self.handles = [
@@ -57,22 +56,21 @@ class Hooks:
 
     def _apply(self, optimizer: Optimizer, retry: bool, scaler: Any) -> None:
         steppers = self._steppers()
-        if self._mark is not None:
-            param, reference, version = self._mark
-            if (grad := param.grad) is not None and grad is reference() and grad._version == version:
-                if not (retry or self._applied):
-                    raise RuntimeError(
-                        "optimizer.step() was called again on gradients that already hold the bound priors', which "
-                        "would count twice. Compute the gradients anew, and write them to .grad, not to .grad.data."
-                    )
+        if self._mark is not None and self._mark.is_unchanged():
+            if retry or self._applied:
                 self._applied = steppers  # This is still the same step, so the gradients are right as they are.
                 return
+            if self._mark.is_telling():
+                raise RuntimeError(
+                    "optimizer.step() was called again on gradients that already hold the bound priors', which "
+                    "would count twice. Compute the gradients anew."
+                )
         scale, skip = loss_scaling(optimizer, scaler)
         self._mark = None
         for stepper in steppers:
-            for param in stepper.before(scale, skip):
-                if (grad := param.grad) is not None:
-                    self._mark = param, weakref.ref(grad), grad._version
+            for param in reversed(stepper.before(scale, skip)):  # The last layer's gradient is the least often 0.
+                if param.grad is not None and param.numel():
+                    self._mark = Mark(param)
                     break
         self._applied = steppers
 

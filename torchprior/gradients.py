@@ -3,7 +3,7 @@
 import ctypes
 import weakref
 from collections.abc import Sequence
-from operator import add, le
+from operator import add, attrgetter, le
 
 import torch
 from torch import Tensor
@@ -27,9 +27,7 @@ class Gradients:
 
     def collect(self) -> tuple[list[Tensor | None], list[int]] | None:
         """Return the gradients and their addresses, or ``None`` if the weights have changed shape in place."""
-        grads: list = [param.grad for param in self.plan.params]
-        if self.plan.sharded:
-            grads = list(map(sharding.local, grads))
+        grads = list(map(sharding.local_gradient if self.plan.sharded else attrgetter("grad"), self.plan.params))
         try:
             pointers = list(map(Tensor.data_ptr, grads))
             usual = list(map(Tensor.stride, grads)) == self._strides and [g.nbytes for g in grads] == self.plan.sizes

@@ -18,6 +18,17 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
+def local_gradient(param: Any) -> Any:
+    """Return this rank's part of the gradient, after placing the gradient as ``param`` is placed.
+
+    Tensor parallelism leaves each rank a summand of a replicated parameter's gradient. A prior added to each
+    summand would count once per rank.
+    """
+    if is_sharded(param.grad) and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+    return local(param.grad)
+
+
 def split_dims(param: Any) -> dict[int, int]:
     """Map each dimension of the mesh that splits ``param`` to the dimension of ``param`` that it splits."""
     if not is_sharded(param):

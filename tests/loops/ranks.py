@@ -17,6 +17,8 @@ from torch import distributions, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.problems import assert_same_weights, batches, flat, train
@@ -153,6 +155,25 @@ def loads_a_whole_state_into_shards(_):
     assert torch.equal(*map(whole, pulls))
 
 
+def tensor_parallel(prior, way, _):
+    """The norm's parameters are replicated, and each rank has a summand of their gradients."""
+
+    def block():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+
+    plan = {"0": SequenceParallel(sequence_dim=0), "1": ColwiseParallel(input_layouts=Shard(0)), "3": RowwiseParallel()}
+    models = parallelize_module(block(), init_device_mesh("cpu", (2,)), plan), block()
+    parts = [(x, y) for (x, _), (_, y) in zip(mine(DATA), DATA, strict=True)]
+    for model, data in zip(models, (parts, DATA), strict=True):
+        optimizer, priors = torch.optim.SGD(model.parameters(), lr=0.1), attach(model, prior)
+        if way == "bind":
+            priors.bind(optimizer)
+        fit(model, optimizer, priors, data)
+    found = torch.cat([param.full_tensor().detach().flatten() for param in models[0].parameters()])
+    assert_same_weights(found, flat(models[1]))
+
+
 def unused_parameters(_):
     model = network()
     model[1].spare = nn.Parameter(torch.ones(2).double())
@@ -240,6 +261,10 @@ CASES |= {
     for engine, prior in product(["DDP", "ZeRO", "FSDP2"], ["elastic", "rows"])
 }
 CASES |= {
+    f"tensor parallel, {prior!r}, {way}": partial(tensor_parallel, prior, way)
+    for prior, way in product([GaussianPrior(strength=0.1), LaplacePrior(strength=0.05)], ["penalty", "bind"])
+}
+CASES |= {
     case.__name__: case
     for case in (loads_a_whole_state_into_shards, unused_parameters, tuners, probes_agree_across_ranks, refusals)
 }
@@ -251,6 +276,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=40))
     outcomes = {}
     for name, case in CASES.items():
+        if not all(word in name for word in sys.argv[3:]):  # to run a few cases by hand
+            continue
         try:
             case(folder)
             outcomes[name] = "passed"

@@ -1,9 +1,12 @@
 """Small problems and optimizers that several test files share."""
 
 from functools import cache, partial
+from pathlib import Path
 
 import torch
 from torch import nn, optim
+
+import torchprior
 
 
 class Idle(optim.Optimizer):
@@ -89,3 +92,12 @@ def regression():
     lasso = Lasso(0.3 / 2, fit_intercept=False, tol=1e-10).fit(x.double(), y.double())
     assert (lasso.coef_ == 0).sum() == 9
     return x, y, torch.tensor(lasso.coef_).float()
+
+
+def recipe(page, name, **names):
+    """Return the class of that name in a page of the docs. ``names`` stand for what the page defines before it."""
+    blocks = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8").split("```")
+    [code] = [block.removeprefix("python") for block in blocks if f"\nclass {name}(" in block]
+    namespace = {"torch": torch, "nn": nn} | vars(torchprior) | names
+    exec(code, namespace)
+    return namespace[name]

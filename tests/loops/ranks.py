@@ -21,7 +21,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.problems import assert_same_weights, batches, flat, train
+from tests.problems import assert_same_weights, batches, flat, mlp, recipe, train
 from torchprior import (
     WEIGHTS,
     ElasticNetPrior,
@@ -174,6 +174,54 @@ def tensor_parallel(prior, way, _):
     assert_same_weights(found, flat(models[1]))
 
 
+class WithLoss(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        self.net = mlp(torch.float32, seed)
+
+    def forward(self, x, labels):
+        return {"loss": nn.functional.mse_loss(self.net(x), labels)}
+
+
+def trainer_under_fsdp2(folder):
+    """The recipe in the docs gives the weights of the plain loop, and resumes."""
+    import accelerate
+    import transformers
+
+    data = batches(20, dtype=torch.float32)
+    rows = [{"x": x, "labels": y} for batch in data for x, y in zip(*batch, strict=True)]
+
+    def toward_start(seed):
+        return LaplacePrior(strength=0.05, loc=WithLoss(seed).state_dict())
+
+    def run(seed, checkpoint):
+        arguments = transformers.TrainingArguments(
+            folder / "trainer",
+            **{"use_cpu": True, "report_to": [], "disable_tqdm": True, "train_sampling_strategy": "sequential"},
+            **{"learning_rate": 0.05, "lr_scheduler_type": "constant", "max_grad_norm": 0, "num_train_epochs": 1},
+            **{"per_device_train_batch_size": 4, "save_steps": 12, "optim": "adamw_torch"},
+        )
+        callback = recipe("loops.md", "BindPriors", prior=toward_start(seed))()
+        trainer = transformers.Trainer(WithLoss(seed), arguments, train_dataset=rows, callbacks=[callback])
+        # accelerate offers FSDP only on accelerators, though its code for it runs on a CPU too.
+        state, trainer.is_fsdp_enabled = trainer.accelerator.state, True
+        state.distributed_type = accelerate.DistributedType.FSDP
+        state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, sync_module_states=False)
+        trainer.train(checkpoint)
+        assert hasattr(trainer.model.net[0].weight, "to_local") and callback.priors.sparsity() > 0
+        return gathered(trainer.model)
+
+    twin = WithLoss(0)
+    attach(twin, toward_start(0), on=WEIGHTS).bind(optimizer := ADAM(twin.parameters()))
+    expected = train(twin.net, optimizer, data)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"RANK": dist.get_rank(), "LOCAL_RANK": dist.get_rank(), "WORLD_SIZE": 2}.items():
+            patch.setenv(name, str(value))
+        patch.setenv("LOCAL_WORLD_SIZE", "2")
+        assert_same_weights(found := run(0, None), expected, 1e-5)
+        assert torch.equal(run(1, str(folder / "trainer/checkpoint-12")), found)
+
+
 def unused_parameters(_):
     model = network()
     model[1].spare = nn.Parameter(torch.ones(2).double())
@@ -268,6 +316,7 @@ CASES |= {
     case.__name__: case
     for case in (loads_a_whole_state_into_shards, unused_parameters, tuners, probes_agree_across_ranks, refusals)
 }
+CASES[trainer_under_fsdp2.__name__] = trainer_under_fsdp2
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from functools import cache
 
 import pytest
 import torch
@@ -153,6 +154,21 @@ def test_no_writable_cache_and_no_compiler():
     # This locator declines every file that is not a notebook cell, as all locators do on a read-only system.
     environment = {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator", "PATH": ""}
     assert run(PENALTY + "print(priors.penalty().item())", **environment) == ["1000000.0"]
+
+
+@pytest.mark.parametrize(("suffix", "kept"), [("nbi", 0), ("nbc", 0), ("nbc", 100)])
+def test_a_damaged_cache_is_written_anew(monkeypatch, tmp_path, suffix, kept):
+    from torchprior.kernels import cpu
+
+    def penalty():
+        monkeypatch.setattr(cpu, "_kernel", cache(cpu._kernel.__wrapped__))  # as in a new process
+        return attach(nn.ParameterList([torch.ones(3)]), GaussianPrior(strength=2)).penalty()
+
+    monkeypatch.setattr(cpu.numba.config, "CACHE_DIR", str(tmp_path))
+    penalty()
+    [path] = tmp_path.glob(f"**/*.{suffix}")
+    path.write_bytes(path.read_bytes()[:kept])
+    assert penalty() == 3 and path.stat().st_size > kept
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

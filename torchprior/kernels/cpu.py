@@ -4,6 +4,7 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
 from torchprior.kernels import cpu_loops, rules, table, threads
@@ -69,7 +71,10 @@ def _kernel(op: Op, dtype: torch.dtype, grouped: bool, variant: tuple[bool, ...]
     flags = "".join(str(int(flag)) for flag in (grouped, *variant))
     function.__qualname__ = f"{op.name}_{real.__name__}_{flags}_{stamp:x}"
     signature = numba.void(numba.int64)
-    try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
-    except (RuntimeError, OSError):  # There is nowhere to write a cache.
-        return numba.cfunc(signature, error_model="numpy")(function)
+    for _ in range(2):
+        try:
+            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        except Exception:  # The cache is damaged, which can fail in any way, or there is nowhere to write one.
+            with suppress(RuntimeError, OSError):
+                FunctionCache(function).flush()
+    return numba.cfunc(signature, error_model="numpy")(function)

@@ -25,8 +25,8 @@ class Gradients:
         self._strides: list[tuple[int, ...] | None] = []
         self._apart: list[int] = []  # the addresses at which gradients were last seen not to overlap
 
-    def collect(self) -> tuple[list[Tensor | None], list[int]] | None:
-        """Return the gradients and their addresses, or ``None`` if the weights have changed shape in place."""
+    def collect(self) -> tuple[list[Tensor | None], list[int]]:
+        """Return the gradients and their addresses."""
         grads = list(map(sharding.local_gradient if self.plan.sharded else attrgetter("grad"), self.plan.params))
         try:
             pointers = list(map(Tensor.data_ptr, grads))
@@ -34,8 +34,6 @@ class Gradients:
         except (TypeError, RuntimeError):  # A gradient is None or sparse.
             usual = False
         if not usual:
-            if not all(map(same_layout, self.plan.local_params(), self.plan.weights)):
-                return None
             grads = [None if grad is None else self._conform(row, grad) for row, grad in enumerate(grads)]
             pointers = [0 if grad is None else grad.data_ptr() for grad in grads]
             self._strides = [None if grad is None else grad.stride() for grad in grads]

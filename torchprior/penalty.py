@@ -26,7 +26,7 @@ class Penalty:
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return self._plus(None, attached.live_terms())
         attached.check_model()
-        if plan is None or not plan.is_current() or [w.nbytes for w in plan.local_params()] != plan.sizes:
+        if plan is None or not plan.is_current():
             attached.live_terms()
             plan = self._plan = Plan(attached, attached.terms, stepping=False)
         if not plan.batches:
@@ -74,10 +74,11 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         plan, weights = ctx.plan, ctx.saved_tensors
-        if torch.is_grad_enabled():  # create_graph=True
-            values = [_plain(term, w, ctx.gains) for term, w in zip(plan.terms, weights, strict=False)]
+        if (create_graph := torch.is_grad_enabled()) or not plan.is_in_place():
+            with torch.enable_grad():
+                values = [_plain(term, w, ctx.gains) for term, w in zip(plan.terms, weights, strict=False)]
             scales = [scale.to(value) for value in values]
-            return None, None, *torch.autograd.grad(values, weights, scales, create_graph=True)
+            return None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
         grads: list[Tensor] = []
         for batch, _, _ in plan.batches:
             new = batch.new_gradients()

@@ -41,9 +41,10 @@ class Plan:
         self.terms += [term for term in live if not batched(term)]
         self.params = [term.param for term in self.terms]
         self.sharded = any(map(sharding.is_sharded, self.params))
-        # These aliases keep the storage alive, so a parameter that has moved cannot be at its old address.
+        # These aliases keep the storage alive, so no other weights can come to be at its address.
         self.weights = [w.detach() for w in self.local_params()]
         self._addresses = list(map(Tensor.data_ptr, self.weights))
+        self.strides = list(map(Tensor.stride, self.weights))
         self.sizes = [w.nbytes for w in self.weights]
 
     def local_params(self) -> list[Tensor]:
@@ -58,4 +59,11 @@ class Plan:
         )
 
     def is_in_place(self) -> bool:
-        return list(map(Tensor.data_ptr, self.local_params())) == self._addresses
+        """Say whether each weight is still at the address that the kernels have for it."""
+        params = self.local_params()
+        return (
+            list(map(Tensor.data_ptr, params)) == self._addresses
+            and list(map(Tensor.stride, params)) == self.strides
+            and [param.nbytes for param in params] == self.sizes
+            and all(batch.is_in_place() for batch, _, _ in self.batches)
+        )

@@ -40,11 +40,9 @@ class Stepper:
         if gains == (0, 0):
             return []
         gradients = self._gradients
-        if gradients is None or not gradients.plan.is_current() or (found := gradients.collect()) is None:
+        if gradients is None or not gradients.plan.is_current():
             gradients = self._replan()
-            found = gradients.collect()
-            assert found is not None
-        plan, (grads, pointers) = gradients.plan, found
+        plan, (grads, pointers) = gradients.plan, gradients.collect()
         if 0 in pointers:  # A parameter that has been replaced gets no more gradients.
             self.attached.check_model()
         scale = self.sign if grad_scale is None else self.sign * grad_scale.reshape(())

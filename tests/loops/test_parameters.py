@@ -1,6 +1,7 @@
 """Odd parameters and gradients."""
 
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -146,6 +147,46 @@ def test_moves_and_casts_keep_the_prior_and_its_state(back_end, prior, way, swap
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert_same_weights(flat(model).double(), plain(prior, way, make), 1e-6)
+
+
+MOVES = {
+    "shared": lambda w: w.share_memory_(),
+    "transposed": lambda w: setattr(w, "data", w.data.T),
+    "replaced": lambda w: setattr(w, "data", w.data + 1),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_weights_that_move_between_the_penalty_and_its_backward(back_end, prior, move):
+    [w] = model = nn.ParameterList([1 + torch.rand(300, 300).double()])
+    penalty = attach(model, prior).penalty()
+    MOVES[move](w)
+    litter = [torch.full_like(w, -1) for _ in range(5)]  # It takes over any memory that has been freed.
+    penalty.backward()
+    torch.testing.assert_close(w.grad, slope(prior, w))
+    assert all((tensor == -1).all() for tensor in litter)
+
+
+@pytest.mark.parametrize("move", MOVES)
+def test_weights_that_move_while_their_gradient_stays(back_end, prior, way, move):
+    model, optimizer, priors = set_up(prior, way, PLAIN_SGD, nn.ParameterList([1 + torch.rand(4, 4).double()]))
+    optimizer.zero_grad = partial(optimizer.zero_grad, set_to_none=False)
+    for _ in range(3):
+        check_one_step(prior, model, optimizer, priors, lambda: model[0].sin().sum())
+        MOVES[move](model[0])
+
+
+def test_priors_that_are_sent_to_another_process(back_end, way):
+    results = []
+    for sent in (False, True):
+        prior = LaplacePrior(strength=0.05, loc=mlp(seed=1).state_dict())
+        model, optimizer, priors = set_up(prior, way, model=mlp().share_memory())
+        train(model, optimizer, batches(5), priors.penalty)
+        if sent:
+            ForkingPickler.dumps(priors)  # This moves each of their tensors to shared memory.
+        results.append(train(model, optimizer, batches(STEPS), priors.penalty))
+        results.append(priors.state_dict()["parameters"]["0.weight"]["pull"])
+    assert torch.equal(results[0], results[2]) and torch.equal(results[1], results[3])
 
 
 def test_weights_cut_down_in_place(back_end, prior, way):

@@ -63,6 +63,10 @@ class Batch(ABC):
         self.dtype = items[0].weight.dtype
         self.wide = wide_dtype(self.dtype)
 
+    def is_in_place(self) -> bool:
+        """Say whether the priors' own tensors are where they were. Sending one to another process moves it."""
+        return True
+
     def new_gradients(self) -> list[Tensor]:
         """Return a tensor like each weight, which nothing else is using."""
         return list(map(torch.empty_like, self.weights))

@@ -42,6 +42,12 @@ class TableBatch(Batch):
             groups = (0, 0) if item.dim is None else _groups(w, item.dim)
             rows.append([w.data_ptr(), w.numel(), *addresses, *memory, *groups])
         self.table = torch.tensor(rows, dtype=torch.int64, device=self.device)
+        # One tensor's state stands for that of all: they are sent together.
+        self._kept += [item.memory.pull for item in items[:1] if item.memory]
+        self._kept_at = list(map(Tensor.data_ptr, self._kept))
+
+    def is_in_place(self) -> bool:
+        return list(map(Tensor.data_ptr, self._kept)) == self._kept_at
 
     def _addresses(self, values: Sequence[float | Tensor | None], dtype: torch.dtype) -> list[int]:
         tensors = [value for value in values if isinstance(value, Tensor)]

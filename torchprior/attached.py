@@ -14,7 +14,7 @@ from torchprior.catalogue import Catalogue, Entry
 from torchprior.kernels.rules import WINDOW
 from torchprior.priors.base import Prior
 from torchprior.priors.distribution import DistributionPrior
-from torchprior.priors.values import outlasting
+from torchprior.priors.values import outlasting, refuse_trainable
 from torchprior.suitability import refuse_unsupported
 from torchprior.term import Term
 
@@ -53,7 +53,9 @@ class Attached:
             self.traced_gains = torch.tensor(self.gains, dtype=torch.float64, device="cpu")
 
     def set_multiplier(self, value: float) -> None:
-        value = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+        if isinstance(value, Tensor) and value.numel() == 1:
+            refuse_trainable("The multiplier", value)
+            value = value.item()
         if not is_number(value, 0):
             raise ValueError(f"multiplier must be a finite number of 0 or more, got {value!r}.")
         if (old := self.multiplier) == value:

@@ -97,6 +97,7 @@ class Binding:
                 neighbours |= {id(param): param for param in group["params"]}
                 for term in (terms[id(param)] for param in group["params"] if id(param) in terms):
                     _refuse_doubling(term, optimizer, group, id(term.param) in taken, id(term.param) in owned)
+                    term.refuse_own_gradients()
                     owned.add(id(term.param))
                     shares[-1].setdefault((bool(group.get("maximize")), bool(group.get("fused"))), []).append(term)
                     sparse |= term.sparse

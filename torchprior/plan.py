@@ -28,6 +28,8 @@ class Plan:
         batched = attrgetter("batchable" if stepping else "builtin")
         alike: dict[tuple[Hashable, Hashable], list[tuple[Term, Operands]]] = {}
         for term in live:
+            if stepping:
+                term.refuse_own_gradients()
             if batched(term):
                 item = term.operands(stepping)
                 alike.setdefault((sharding.ranks_key(term.param), batch_key(item)), []).append((term, item))

@@ -65,6 +65,16 @@ def checked_log_prob(name: str, prior: Prior, w: Tensor) -> Tensor:
     return log_prob
 
 
+def refuse_own_gradients(prior: Prior, w: Tensor) -> None:
+    """Refuse to bind a prior that depends on other trainable tensors than the weights."""
+    with torch.enable_grad():
+        if prior.log_prob(widened(w.detach())).requires_grad:
+            raise ValueError(
+                f"{prior!r} holds a tensor that requires grad, and a bound prior gives gradients only to the weights. "
+                "Add priors.penalty() to the loss, detach that tensor, or learn a Gaussian scale with EvidenceTuner."
+            )
+
+
 def _too_large(name: str, param: Tensor, prior: Prior, shape: torch.Size) -> ValueError:
     return ValueError(
         f"{prior!r} has shape {tuple(shape)}, which does not fit {name!r}, of shape {tuple(param.shape)}: "

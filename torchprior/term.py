@@ -58,6 +58,10 @@ class Term:
     def check(self, strengths: Strengths) -> None:
         suitability.check(self.name, self.param, self.prior, strengths)
 
+    def refuse_own_gradients(self) -> None:
+        if not (self.builtin or is_lazy(self.param) or self.param.is_meta) and self.param.requires_grad:
+            suitability.refuse_own_gradients(self.prior, sharding.local(self.param))
+
     def density(self, w: Tensor) -> Tensor:
         """Return the summed log-density of a prior that is not built in."""
         return suitability.checked_log_prob(self.name, self.prior, w).sum()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributions, nn
 
-from tests.problems import mlp
+from tests.problems import mlp, weights
 from torchprior import WEIGHTS, ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior, Prior, attach
 
 
@@ -23,6 +23,8 @@ from torchprior import WEIGHTS, ElasticNetPrior, GaussianPrior, GroupLaplacePrio
         ({"strength": math.nan}, ValueError, "finite strength"),
         ({"strength": torch.tensor([1.0, -2.0])}, ValueError, "tensor that holds -2"),
         ({"strength": {"weight": -1}}, ValueError, "on 'weight' needs"),
+        ({"scale": nn.Parameter(torch.ones(()))}, ValueError, "scale.*would never learn.*EvidenceTuner"),
+        ({"strength": {"w": nn.Parameter(torch.ones(2)).exp()}}, ValueError, "would never learn.*detach"),
         ({"scale": "0.1"}, TypeError, "got str"),
         ({"strength": True}, TypeError, "got bool"),
     ],
@@ -57,6 +59,8 @@ class Detached(Prior):
         (lambda: GaussianPrior(1, loc={"0.weigth": 0}), ValueError, "no loc for '0.weight'.*'0.weigth'"),
         (lambda: distributions.Normal(torch.zeros(2, 1, 1), 1), ValueError, "more than once"),
         (lambda: distributions.MultivariateNormal(torch.zeros(5), torch.eye(5)), ValueError, "does not fit"),
+        (lambda: distributions.Normal(0, nn.Parameter(torch.ones(())).exp()), ValueError, "never learn.*EvidenceTuner"),
+        (lambda: distributions.StudentT(nn.Parameter(torch.ones(()))), ValueError, "never learn"),
         (Wide, ValueError, "more than once"),
         (Detached, TypeError, "no gradient"),
         (lambda: type("Mine", (GaussianPrior,), {"log_prob": None}), TypeError, "Subclass torchprior.Prior"),
@@ -111,6 +115,31 @@ def test_loc_is_copied_from_a_state_dict_and_spare_names_are_ignored():
     model[0].weight.data += 3
     for each in (prior, live):
         assert attach(model, each, on=WEIGHTS).penalty().item() == pytest.approx(4 * 9)
+
+
+def test_a_loc_that_requires_grad_is_a_copy():
+    model, anchor = weights(1, 2), weights(3, 3)
+    attach(model, GaussianPrior(strength=1, loc=anchor.weight)).penalty().backward()
+    assert model.weight.grad.tolist() == [[-2, -1]] and anchor.weight.grad is None
+
+
+class Learned(Prior):
+    def __init__(self):
+        self.scale = nn.Parameter(torch.tensor(2.0))
+
+    def log_prob(self, w):
+        return distributions.Normal(0, self.scale).log_prob(w)
+
+
+def test_a_trainable_tensor_in_a_subclass_learns_in_the_loss_and_is_refused_when_bound():
+    model, prior = weights(3, 4), Learned()
+    priors = attach(model, prior, dataset_size=1)
+    priors.penalty().backward()
+    assert prior.scale.grad.item() == pytest.approx(2 / 2 - 25 / 2**3)
+    with pytest.raises(ValueError, match=r"requires grad.*penalty\(\).*EvidenceTuner"):
+        priors.bind(torch.optim.SGD([model.weight, prior.scale]))
+    with pytest.raises(ValueError, match="multiplier requires grad"):
+        priors.multiplier = prior.scale
 
 
 def test_a_distribution_is_copied():

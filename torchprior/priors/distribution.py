@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from torchprior.priors.base import Prior
-from torchprior.priors.values import outlasting
+from torchprior.priors.values import outlasting, refuse_trainable
 
 
 @final
@@ -33,6 +33,7 @@ def _converted(value: Any, like: Tensor | None, seen: dict[int, Any]) -> Any:
     """Copy a distribution, which has no ``to`` method, with every tensor in it made to match ``like``."""
     if isinstance(value, Tensor):
         if like is None:
+            refuse_trainable("A parameter of this distribution", value)
             return value.detach().clone()
         return value.to(like.device, like.dtype if value.is_floating_point() else None)
     if type(value) in (list, tuple):

@@ -52,6 +52,8 @@ def own(owner: str, field: str, setting: Any) -> Setting:
 def checked(owner: str, field: str, value: Any) -> Value:
     rule, holds = _RULES[field]
     if isinstance(value, Tensor) and not value.is_complex():
+        if field != "loc":
+            refuse_trainable(f"The {field} of {owner}", value)
         # Each rank checks its own part of a sharded tensor, so that no collective is needed.
         part = value.to_local() if hasattr(value, "to_local") else value
         good = holds(part.detach())
@@ -66,6 +68,14 @@ def checked(owner: str, field: str, value: Any) -> Value:
     if not holds(value):
         raise ValueError(f"{owner} needs {rule}, got {value}.")
     return float(value)
+
+
+def refuse_trainable(what: str, value: Tensor) -> None:
+    if value.requires_grad:
+        raise ValueError(
+            f"{what} requires grad, but it is copied and would never learn. To learn a Gaussian prior's scale, use "
+            "EvidenceTuner. For a fixed value, pass tensor.detach()."
+        )
 
 
 def look_up(owner: str, field: str, setting: Setting, names: Sequence[str]) -> Value:

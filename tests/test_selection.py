@@ -118,3 +118,45 @@ def test_a_moved_parameter_answers_to_its_old_name():
     prune.l1_unstructured(model[0], "weight", 0.5)
     nn.utils.parametrizations.spectral_norm(model[2])
     assert chosen(model, on="*.weight") == ["0.weight_orig", "2.parametrizations.weight.original"]
+
+
+def vit():
+    import timm
+
+    return timm.models.VisionTransformer(img_size=8, patch_size=4, embed_dim=8, depth=1, num_heads=2, num_classes=3)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, nn.DataParallel, lambda m: nn.ModuleDict({"encoder": m})])
+def test_weights_are_those_that_timm_decays(wrap):
+    from timm.optim import param_groups_weight_decay
+
+    inner = vit()
+    _, decayed = param_groups_weight_decay(inner, 0.1, no_weight_decay_list=inner.no_weight_decay())
+    model = wrap(inner)
+    assert chosen(model, on=WEIGHTS) == chosen(model, on=decayed["params"])
+
+
+def test_weights_leaves_out_a_marked_parameter_and_keyword():
+    model = nn.ParameterDict({name: torch.ones(2, 2) for name in ("A_log", "position_table", "weight")})
+    model["A_log"]._no_weight_decay = True
+    model.no_weight_decay_keywords = lambda: {"table"}
+    assert chosen(model, on=WEIGHTS) == ["weight"] and len(chosen(model)) == 3
+
+
+def test_exclude_takes_a_models_own_list_though_it_names_what_is_not_there():
+    model = vit()
+    assert "dist_token" in model.no_weight_decay() and not hasattr(model, "dist_token")
+    assert set(chosen(model)) - set(chosen(model, exclude=model.no_weight_decay())) == {"pos_embed", "cls_token"}
+    with pytest.raises(ValueError, match="'pos_embedd' matches no"):
+        chosen(model, exclude={"pos_embedd"})
+
+
+def test_a_state_that_covers_a_marked_parameter_loads_once_it_is_named():
+    model = vit()
+    state = attach(model, GaussianPrior(strength=2), on=[WEIGHTS, model.pos_embed]).state_dict()
+    with pytest.raises(ValueError, match=r"name it in on=.*free of weight decay.*\['pos_embed'\]"):
+        attach(model, UNIT, on=WEIGHTS).load_state_dict(state)
+    priors = attach(model, UNIT, on=[WEIGHTS, "pos_embed"])
+    before = priors.penalty()
+    priors.load_state_dict(state)
+    assert priors.penalty() == 2 * before

@@ -25,10 +25,10 @@ class Entry:
 class Catalogue:
     def __init__(self, model: nn.Module) -> None:
         self.entries: dict[int, Entry] = {}  # by id of the parameter
-        self.modules: list[nn.Module] = []
+        self.modules: list[tuple[str, nn.Module]] = []  # with the prefix of their parameters' names
         self.slots: list[tuple[dict[str, Any], str, Any]] = []  # (a module's dict, a key, what is there)
         for module, prefix, wrapped_prefix in self._walk(model, "", ""):
-            self.modules.append(module)
+            self.modules.append((prefix, module))
             for leaf, param in module._parameters.items():
                 if param is None:
                     continue

@@ -21,7 +21,7 @@ class _Weights(enum.Enum):
 
 
 WEIGHTS = _Weights.WEIGHTS
-"""Selects matrices and kernels, embeddings among them: no biases and no normalisation layers."""
+"""Selects matrices and kernels, embeddings among them: no biases, norms, or what is marked as free of decay."""
 
 Selector: TypeAlias = (
     "str | type[nn.Module] | nn.Module | Tensor | _Weights | Callable[[str, nn.Parameter], Any] | Iterable[Selector]"
@@ -39,7 +39,7 @@ def select(model: nn.Module, catalogue: Catalogue, on: "Selector | None", exclud
     if not chosen:
         raise ValueError("on= is empty, so it matches no parameter. Leave it out to cover them all.")
     if exclude is not None:
-        chosen -= matcher.match(exclude)
+        chosen -= matcher.match(exclude, excluding=True)
     if not chosen:
         raise ValueError("exclude= removes every parameter that on= matches. Widen on= or narrow exclude=.")
     return [entry for key, entry in catalogue.entries.items() if key in chosen]
@@ -50,11 +50,12 @@ class _Matcher:
         self.model_name, self.catalogue = model_name, catalogue
         self.by_name = {name: key for key, entry in catalogue.entries.items() for name in entry.names}
 
-    def match(self, selector: Any) -> set[int]:
+    def match(self, selector: Any, excluding: bool = False) -> set[int]:
         found: Iterable[int]
         entries = self.catalogue.entries
         if selector is WEIGHTS:
-            found = (key for key, entry in entries.items() if _is_weight(entry))
+            marked = self._marked()
+            found = (key for key, entry in entries.items() if _is_weight(entry) and key not in marked)
         elif isinstance(selector, str):
             found = self._glob(selector)
         elif isinstance(selector, Tensor):
@@ -62,12 +63,12 @@ class _Matcher:
         elif isinstance(selector, nn.Module):
             found = map(id, selector.parameters())
         elif isinstance(selector, type) and issubclass(selector, nn.Module):
-            modules = (module for module in self.catalogue.modules if isinstance(module, selector))
+            modules = (module for _, module in self.catalogue.modules if isinstance(module, selector))
             found = (id(param) for module in modules for param in module.parameters())
         elif callable(selector) and not isinstance(selector, type):
             found = (key for name, key in self.by_name.items() if selector(name, entries[key].param))
         elif isinstance(selector, Iterable):
-            return set().union(*map(self.match, selector))
+            return set().union(*(self.match(each, excluding) for each in selector))
         else:
             raise TypeError(
                 "A selector is a glob on names, a module type, a submodule, a parameter, WEIGHTS, a predicate "
@@ -75,7 +76,19 @@ class _Matcher:
             )
         if matched := {key for key in found if key in entries}:
             return matched
+        listed = (name for _, module in self.catalogue.modules for name in _declared(module, "no_weight_decay"))
+        if excluding and isinstance(selector, str) and selector in listed:
+            return set()  # timm lists names that only some variants of a model have.
         raise ValueError(f"{_describe(selector)} matches no parameter of {self.model_name}.{self._hint(selector)}")
+
+    def _marked(self) -> set[int]:
+        """Return the parameters that the model's author has exempted from weight decay."""
+        marked = {key for key, e in self.catalogue.entries.items() if getattr(e.param, "_no_weight_decay", False)}
+        for prefix, module in self.catalogue.modules:
+            patterns = [*_declared(module, "no_weight_decay")]
+            patterns += [f"*{keyword}*" for keyword in _declared(module, "no_weight_decay_keywords")]
+            marked.update(key for pattern in patterns for key in self._glob(prefix + pattern))
+        return marked
 
     def _glob(self, pattern: str) -> list[int]:
         if pattern in self.by_name:
@@ -93,6 +106,12 @@ class _Matcher:
                 return hint
         names = list(self.by_name)
         return f" Choose from {', '.join(names[:6])}{', ...' if len(names) > 6 else '.'}"
+
+
+def _declared(module: nn.Module, method: str) -> Iterable[str]:
+    """Return the names that a module lists by timm's convention."""
+    names = getattr(module, method, ())
+    return names() if callable(names) else names if isinstance(names, list | set | tuple) else ()
 
 
 def _is_weight(entry: Entry) -> bool:

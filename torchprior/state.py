@@ -70,8 +70,13 @@ def load(attached: Attached, state: Mapping[str, Any]) -> None:
     attached.check_model()
     saved = state["parameters"]
     if odd := sorted(saved.keys() ^ {term.name for term in attached.terms}):
-        where = "only in the state" if odd[0] in saved else "here but not in the state"
-        raise _foreign(f"{odd[0]!r} has a prior {where}")
+        if lacking := [name for name in odd if name in saved]:
+            raise _foreign(
+                f"{lacking[0]!r} has a prior only in the state",
+                "If the model has it, name it in on=, as in on=[WEIGHTS, *names]: WEIGHTS leaves out what the model "
+                f"marks as free of weight decay. The names are {lacking}.",
+            )
+        raise _foreign(f"{odd[0]!r} has a prior here but not in the state")
     try:
         loaded = [_load_term(term, saved[term.name]) for term in attached.terms]
     except KeyError as error:
@@ -83,10 +88,10 @@ def load(attached: Attached, state: Mapping[str, Any]) -> None:
     attached.revision += 1
 
 
-def _foreign(cause: str) -> ValueError:
+def _foreign(cause: str, hint: str = "") -> ValueError:
     return ValueError(
         f"This state is from another model or other priors: {cause}. Nothing was loaded. "
-        "Attach the same kinds of prior to the same parameters as in the saved run."
+        f"Attach the same kinds of prior to the same parameters as in the saved run. {hint}".strip()
     )
 
 

@@ -82,7 +82,7 @@ def load(attached: Attached, state: Mapping[str, Any]) -> None:
     except KeyError as error:
         raise _incomplete(error.args[0]) from None
     for term, parts in zip(attached.terms, loaded, strict=True):
-        term.strengths, term.factor, term.memory = parts
+        term.strengths, term.factor, term.memory, term.version = *parts, None
     vars(attached).update({name: state[name] for name in _SETTINGS})
     attached.set_gains(attached.multiplier, attached.smooth_multiplier)
     attached.revision += 1

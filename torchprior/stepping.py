@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior import sharding
+from torchprior import rollback, sharding
 from torchprior.attached import Attached
 from torchprior.gradients import Gradients
 from torchprior.kernels.batch import Call, Op, narrowed
@@ -52,6 +52,13 @@ class Stepper:
         dither = self.attached.steps * _GOLDEN % 1 if self.fused else None
         for batch, rows, _ in plan.batches:
             call = Call(gains, grads[rows], pointers[rows], scale, skip, dither)
+            if batch.grouped and plan.terms[rows.start].version not in (None, batch.weights[0]._version):
+                for term in plan.terms[rows]:  # Something else than a step has written the weights.
+                    rollback.lower_peaks(term)
+            if batch.sparse and self.attached.steps % rollback.INTERVAL == 0:
+                pairs = [pair for pair in zip(plan.terms[rows], grads[rows], strict=True) if pair[1] is not None]
+                if pairs:
+                    rollback.restart_stale_averages(*zip(*pairs, strict=True), gains[0], scale)  # type: ignore
             batch.run(Op.STEER if batch.sparse else Op.DECAY, call)
             if batch.sparse:
                 self._pending = Call(gains, grads, pointers, scale, skip)
@@ -75,6 +82,7 @@ class Stepper:
         for batch, rows, _ in plan.batches:
             if batch.sparse:
                 batch.run(Op.SETTLE, Call(gains, grads[rows], pointers[rows], skip=skip))
+                plan.terms[rows.start].version = batch.weights[0]._version
         stepped = next((param for param, grad in zip(plan.params, grads, strict=True) if grad is not None), None)
         for optimizer in optimizers:
             if stepped is not None and copies_of(stepped, optimizer):

@@ -13,7 +13,7 @@ from torchprior.kernels.batch import Memory, Operands, laid_out_like, same_layou
 from torchprior.priors.base import BuiltinPrior, Prior, Strengths
 from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.group_laplace import group_shape, per_group
-from torchprior.priors.values import Value, distance, outlasting
+from torchprior.priors.values import Value, distance, outlasting, tensor_like
 
 
 class Term:
@@ -33,6 +33,7 @@ class Term:
             self.strengths = Strengths(weight=unit)
         self.factor: Tensor | None = None  # SparsityTuner's factor on l1, per element or group
         self.memory: Memory | None = None
+        self.version: int | None = None  # of the weights, as the last bound step left them
         self._placed: tuple[Any, ...] = (None, None, None)
         if self.param.requires_grad and not is_lazy(self.param):
             self.placed()
@@ -101,6 +102,12 @@ class Term:
         if l1 is None or self.factor is None:
             return l1
         return l1 * self.factor.to(self.param.device, wide_dtype(self.param.dtype))
+
+    def strength_norm(self) -> Tensor:
+        """Return the largest norm that the pull can have at a solution."""
+        l1, count = self.strengths.l1, math.prod(self.unit_shape())
+        largest = sharding.local(l1).max() if isinstance(l1, Tensor) else l1
+        return tensor_like(largest, self.remembered().age) * math.sqrt(count)
 
     def distance(self) -> Tensor:
         return distance(sharding.local(self.param).detach(), self.placed().loc)

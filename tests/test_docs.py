@@ -67,5 +67,5 @@ def test_imports_point_down_the_map_of_the_code():
         names = [f"{node.module}.{alias.name}" for node in imports for alias in node.names]
         used = {name.split(".")[1] for name in names if name.startswith("torchprior.")} - {part}
         if part != "__init__":
-            allowed = [] if part in ("experiments", "kernels", "priors") else order[order.index(part) :]
+            allowed = [] if part == "experiments" else order[order.index(part) :]
             assert used <= set(allowed), path

@@ -1,12 +1,12 @@
 """Regularisation as priors for PyTorch."""
 
 from torchprior.attachment import Priors, attach
+from torchprior.model.selection import WEIGHTS
 from torchprior.priors.base import Prior
 from torchprior.priors.elastic_net import ElasticNetPrior
 from torchprior.priors.gaussian import GaussianPrior
 from torchprior.priors.group_laplace import GroupLaplacePrior
 from torchprior.priors.laplace import LaplacePrior
-from torchprior.selection import WEIGHTS
 from torchprior.tuning.evidence import EvidenceTuner
 from torchprior.tuning.sparsity import SparsityTuner
 from torchprior.weight_decay import from_optimizer

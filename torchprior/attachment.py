@@ -7,14 +7,14 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.optim import Optimizer
 
-from torchprior import state as saving
-from torchprior import summary
-from torchprior.attached import Attached
-from torchprior.binding import Binding
-from torchprior.bound_penalty import BoundPenalty
-from torchprior.penalty import Penalty
+from torchprior.core import report
+from torchprior.core import state as saving
+from torchprior.core.penalty import Penalty
+from torchprior.core.terms import Attached
+from torchprior.model.selection import Selector, select
+from torchprior.optim.binding import Binding
+from torchprior.optim.line_search import BoundPenalty
 from torchprior.priors.base import Prior
-from torchprior.selection import Selector, select
 
 
 def attach(
@@ -119,19 +119,19 @@ class Priors:
 
     def log_prob(self) -> Tensor:
         """Return the normalised log-density of all the attached parameters, as a 0-dim tensor."""
-        return summary.log_prob(self._attached)
+        return report.log_prob(self._attached)
 
     def sparsity(self) -> float:
         """Return the share of the elements under sparse priors that are exactly at ``loc``; 0 if there are none."""
-        return summary.sparsity(self._attached)
+        return report.sparsity(self._attached)
 
     def masks(self) -> dict[str, Tensor]:
         """Return, for each parameter under a sparse prior, a tensor that is true where a weight is off ``loc``."""
-        return summary.masks(self._attached)
+        return report.masks(self._attached)
 
     def summary(self) -> str:
         """Return a table of all parameters and their priors. ``spread`` is the RMS distance from ``loc``."""
-        return summary.summary(self._attached)
+        return report.summary(self._attached)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of all that a resumed run needs. It loads with ``weights_only=True``."""

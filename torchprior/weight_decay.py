@@ -3,9 +3,9 @@
 from torch import nn
 from torch.optim import Optimizer
 
-from torchprior import optimizers
-from torchprior.attached import Attached
 from torchprior.attachment import Priors
+from torchprior.core.terms import Attached
+from torchprior.optim import optimizers
 from torchprior.priors.gaussian import GaussianPrior
 
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torchprior.core.term import Term
 from torchprior.priors.group_laplace import rows
-from torchprior.term import Term
 
 
 def sizes_of(term: Term, values: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchprior.attached import whole_number
 from torchprior.attachment import Priors
+from torchprior.core.state import FORMAT, check_format
+from torchprior.core.term import Term
+from torchprior.core.terms import whole_number
 from torchprior.priors.gaussian import GaussianPrior
-from torchprior.state import FORMAT, check_format
-from torchprior.term import Term
 from torchprior.tuning import ranks
 from torchprior.tuning.likelihood import Likelihood
 from torchprior.tuning.survey import Survey

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchprior.core.term import Term
 from torchprior.priors.values import outlasting
-from torchprior.term import Term
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from torchprior import sharding
-from torchprior.attached import Attached
+from torchprior.core.terms import Attached
+from torchprior.model import sharding
 
 
 def count() -> int:

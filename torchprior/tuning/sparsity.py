@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior.attached import is_number, whole_number
 from torchprior.attachment import Priors
+from torchprior.core.state import FORMAT, check_format
+from torchprior.core.term import Term
+from torchprior.core.terms import is_number, whole_number
 from torchprior.priors.values import tensor_like
-from torchprior.state import FORMAT, check_format
-from torchprior.term import Term
 from torchprior.tuning import ranks
 from torchprior.tuning.cutting import choose, pull_on, sizes_of, strength_of
 

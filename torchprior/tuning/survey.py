@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from torchprior.attached import Attached
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
 from torchprior.kernels.batch import wide_dtype
-from torchprior.term import Term
 from torchprior.tuning import inspection, ranks, spectrum
 from torchprior.tuning.curvature import Curvature
 from torchprior.tuning.likelihood import Likelihood

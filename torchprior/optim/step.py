@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior import rollback, sharding
-from torchprior.attached import Attached
-from torchprior.gradients import Gradients
+from torchprior.core.plan import Plan
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
 from torchprior.kernels.batch import Call, Op, narrowed
-from torchprior.optimizers import copies_of
-from torchprior.plan import Plan
+from torchprior.model import sharding
+from torchprior.optim import rollback
+from torchprior.optim.gradients import Gradients
+from torchprior.optim.optimizers import copies_of
 from torchprior.priors.values import widened
-from torchprior.term import Term
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 most evenly.
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from torchprior.catalogue import Catalogue, Entry
+from torchprior.model.catalogue import Catalogue, Entry
 from torchprior.priors.values import did_you_mean
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior.penalty import Penalty
+from torchprior.core.penalty import Penalty
 
 
 class BoundPenalty:

@@ -6,12 +6,12 @@ from operator import attrgetter
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchprior import sharding
-from torchprior.attached import Attached
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
 from torchprior.kernels import back_end, batch_key
 from torchprior.kernels.batch import Batch, Operands
+from torchprior.model import sharding
 from torchprior.priors.values import outlasting
-from torchprior.term import Term
 
 
 class Plan:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior import sharding
 from torchprior.kernels.batch import wide_dtype
+from torchprior.model import sharding
 from torchprior.priors.base import Prior, Strengths
 from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.group_laplace import per_group

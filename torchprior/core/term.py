@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchprior import sharding, suitability
-from torchprior.catalogue import Entry
 from torchprior.kernels.batch import Memory, Operands, laid_out_like, same_layout, wide_dtype
+from torchprior.model import checks, sharding
+from torchprior.model.catalogue import Entry
 from torchprior.priors.base import BuiltinPrior, Prior, Strengths
 from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.group_laplace import group_shape, per_group
@@ -57,15 +57,15 @@ class Term:
         return self.builtin or (isinstance(self.prior, DistributionPrior) and not self.prior.shape)
 
     def check(self, strengths: Strengths) -> None:
-        suitability.check(self.name, self.param, self.prior, strengths)
+        checks.check(self.name, self.param, self.prior, strengths)
 
     def refuse_own_gradients(self) -> None:
         if not (self.builtin or is_lazy(self.param) or self.param.is_meta) and self.param.requires_grad:
-            suitability.refuse_own_gradients(self.prior, sharding.local(self.param))
+            checks.refuse_own_gradients(self.prior, sharding.local(self.param))
 
     def density(self, w: Tensor) -> Tensor:
         """Return the summed log-density of a prior that is not built in."""
-        return suitability.checked_log_prob(self.name, self.prior, w).sum()
+        return checks.checked_log_prob(self.name, self.prior, w).sum()
 
     def unit_shape(self) -> list[int]:
         """Return the shape with one entry for each thing that becomes zero: an element, or a group."""
@@ -113,7 +113,7 @@ class Term:
         return distance(sharding.local(self.param).detach(), self.placed().loc)
 
     def operands(self, remember: bool) -> Operands:
-        suitability.refuse_unsupported(self.name, self.param)
+        checks.refuse_unsupported(self.name, self.param)
         w = sharding.local(self.param).detach()
         loc, _, l2, dim, weight = self.placed()
         if weight is not None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from torchprior.gradients import Mark
-from torchprior.optimizers import loss_scaling, reads_the_loss
-from torchprior.stepping import Stepper
+from torchprior.optim.gradients import Mark
+from torchprior.optim.optimizers import loss_scaling, reads_the_loss
+from torchprior.optim.step import Stepper
 
 
 class Hooks:

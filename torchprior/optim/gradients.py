@@ -8,9 +8,9 @@ from operator import add, attrgetter, le
 import torch
 from torch import Tensor
 
-from torchprior import sharding
+from torchprior.core.plan import Plan
 from torchprior.kernels.batch import same_layout
-from torchprior.plan import Plan
+from torchprior.model import sharding
 
 SAMPLE = 512  # elements: enough to hold one that changes, and too few to cost anything
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior import sharding
-from torchprior.attached import Attached
+from torchprior.core.plan import Plan
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
 from torchprior.kernels import rules
 from torchprior.kernels.batch import Call, Op, wide_dtype
-from torchprior.plan import Plan
+from torchprior.model import sharding
 from torchprior.priors.group_laplace import rows
 from torchprior.priors.values import distance
-from torchprior.term import Term
 
 
 class Penalty:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from torchprior import sharding
-from torchprior.catalogue import Catalogue
-from torchprior.optimizers import parameters
+from torchprior.model import sharding
+from torchprior.model.catalogue import Catalogue
+from torchprior.optim.optimizers import parameters
 
 # Optimizers may take turns. These are the steps in a row that a stray may take once the bound optimizer
 GONE = 2  # no longer exists,

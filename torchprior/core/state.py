@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchprior import sharding
-from torchprior.attached import Attached
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
 from torchprior.kernels.batch import Memory
+from torchprior.model import sharding
 from torchprior.priors.base import Strengths
 from torchprior.priors.values import copied, outlasting
-from torchprior.term import Term
 
 FORMAT = 1
 _SETTINGS = ("dataset_size", "mse_noise", "multiplier", "smooth_multiplier", "steps")

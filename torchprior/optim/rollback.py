@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchprior import sharding
+from torchprior.core.term import Term
+from torchprior.model import sharding
 from torchprior.priors.group_laplace import rows
-from torchprior.term import Term
 
 INTERVAL = 32  # steps between checks, each of which reads the gradients and their averages once
 STALE = 4.0  # At a solution the pull is at most the strength, and on the way there about the gradient.

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchprior import sharding
-from torchprior.attached import Attached
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
+from torchprior.model import sharding
 from torchprior.priors.base import BuiltinPrior, Strengths
 from torchprior.priors.values import Value, widened
-from torchprior.term import Term
 
 
 def log_prob(attached: Attached) -> Tensor:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from torchprior import sharding
-from torchprior.catalogue import Catalogue, Entry
+from torchprior.core.term import Term
 from torchprior.kernels.rules import WINDOW
+from torchprior.model import sharding
+from torchprior.model.catalogue import Catalogue, Entry
+from torchprior.model.checks import refuse_unsupported
 from torchprior.priors.base import Prior
 from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.values import outlasting, refuse_trainable
-from torchprior.suitability import refuse_unsupported
-from torchprior.term import Term
 
 
 class Attached:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchprior import optimizers, sharding
-from torchprior.attached import Attached
-from torchprior.bound_penalty import BoundPenalty
-from torchprior.hooks import Hooks
-from torchprior.stepping import Stepper
-from torchprior.strays import Watch
-from torchprior.term import Term
+from torchprior.core.term import Term
+from torchprior.core.terms import Attached
+from torchprior.model import sharding
+from torchprior.optim import optimizers
+from torchprior.optim.hooks import Hooks
+from torchprior.optim.line_search import BoundPenalty
+from torchprior.optim.step import Stepper
+from torchprior.optim.strays import Watch
 
 _BOUND: "weakref.WeakKeyDictionary[Optimizer, weakref.WeakSet[Binding]]" = weakref.WeakKeyDictionary()
 

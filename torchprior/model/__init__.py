@@ -1,0 +1,1 @@
+"""What we know of a model: its parameters, their names and shards, and which of them a prior can cover."""

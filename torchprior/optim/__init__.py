@@ -1,0 +1,1 @@
+"""Applies the priors in an optimizer's step."""

@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Cauchy
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.problems import batches, flat, mlp, train, weights
 from torchprior import WEIGHTS, GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
@@ -102,6 +104,22 @@ def test_a_copy_follows_the_copied_model_and_is_not_bound(clone):
     twin, twin_priors = clone((model, priors))
     twin_priors.penalty().backward()
     assert torch.equal(twin[0].weight.grad, model[0].weight.sign()) and model[0].weight.grad is None
+
+
+@pytest.mark.parametrize("back_end", ["", "eager"])
+@pytest.mark.parametrize(
+    "prior", [UNIT, LaplacePrior(strength=1), GroupLaplacePrior(strength=1), Cauchy(0, 1)], ids=repr
+)
+def test_the_old_weights_are_freed_when_the_model_moves(monkeypatch, back_end, prior):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)
+    model = mlp()
+    optimizer, priors = torch.optim.SGD(model.parameters()), attach(model, prior, dataset_size=9)
+    train(model, optimizer, batches(1), priors.penalty)
+    priors.bind(optimizer)
+    train(model, optimizer, batches(1), priors.penalty)
+    old = [StorageWeakRef(tensor.untyped_storage()) for p in model.parameters() for tensor in (p, p.grad)]
+    model.float()
+    assert all(storage.expired() for storage in old)
 
 
 def test_importing_loads_only_torch():

@@ -1,7 +1,9 @@
 import io
+import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests.problems import batches, flat, mlp, train
@@ -12,6 +14,13 @@ def through_a_file(state):
     buffer = io.BytesIO()
     torch.save(state, buffer)
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+
+
+def through_dcp(parts, fresh, folder):
+    """Save ``parts`` with torch.distributed.checkpoint, and load them into ``fresh``."""
+    with warnings.catch_warnings(action="ignore"):  # It remarks that there is only one process.
+        dcp.save({str(index): part for index, part in enumerate(parts)}, checkpoint_id=folder)
+        dcp.load({str(index): part for index, part in enumerate(fresh)}, checkpoint_id=folder)
 
 
 def build(seed, factor, dtype=torch.float32):
@@ -50,6 +59,34 @@ def test_a_resumed_run_is_the_uninterrupted_one(monkeypatch, back_end, way, stop
     assert priors.summary() == table and (priors.sparsity() > 0) == (way != "penalty")
 
 
+@pytest.mark.parametrize("stop", [0, 25])
+def test_a_distributed_checkpoint_loads_into_fresh_priors(tmp_path, stop):
+    data, (model, optimizer, priors), (twin, twin_optimizer, fresh) = (
+        batches(50, 8, torch.float32),
+        build(0, 1),
+        build(1, 4),
+    )
+    priors.bind(optimizer), fresh.bind(twin_optimizer)
+    train(model, optimizer, data[:stop])
+    through_dcp([model, priors], [twin, fresh], tmp_path)
+    twin_optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert torch.equal(train(twin, twin_optimizer, data[stop:]), train(model, optimizer, data[stop:]))
+
+
+def test_a_distributed_checkpoint_of_more_priors_is_not_loaded_in_part(tmp_path):
+    prior = GaussianPrior(strength=1)
+    with pytest.raises(ValueError, match="'2.bias' has a prior only in the state"):
+        through_dcp([attach(mlp(), prior)], [attach(mlp(), prior, exclude="2.bias")], tmp_path)
+
+
+def test_a_setting_that_a_prior_does_not_have_is_not_loaded():
+    priors = attach(mlp(), GroupLaplacePrior(strength=0.1))
+    state, before = priors.state_dict(), priors.summary()
+    state["parameters"]["0.weight"]["settings"][0]["l2"] = 5.0
+    priors.load_state_dict(state)
+    assert priors.summary() == before
+
+
 def test_a_state_is_a_copy_and_loads_into_another_dtype():
     model, optimizer, priors = build(0, 1)
     priors.bind(optimizer)
@@ -81,7 +118,7 @@ def laplace_state(model, **options):
         (lambda: laplace_state(mlp().append(nn.PReLU())), "'3.weight' has a prior only in the state"),
         (lambda: attach(mlp(), GaussianPrior(strength=9)).state_dict(), "is GaussianPrior in the state"),
         (lambda: mlp().state_dict(), "not the state of a Priors"),
-        (lambda: laplace_state(mlp()) | {"format": 2}, "format 2.*Upgrade"),
+        (lambda: laplace_state(mlp()) | {"format": 3}, "format 3.*Upgrade"),
         (lambda: without(laplace_state(mlp()), "age"), "no 'age'"),
     ],
 )

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.optim import Optimizer
 
-from torchprior.core import report
+from torchprior.core import density, report
 from torchprior.core import state as saving
 from torchprior.core.penalty import Penalty
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.model.selection import Selector, select
 from torchprior.optim.binding import Binding
 from torchprior.optim.line_search import BoundPenalty
@@ -47,18 +47,18 @@ def attach(
         >>> attach(model, GaussianPrior(scale=1.0), dataset_size=10).penalty().item()
         1.25
     """
-    return Priors(Attached(model, dataset_size, mse_noise)).add(prior, on=on, exclude=exclude)
+    return Priors(Terms(model, dataset_size, mse_noise)).add(prior, on=on, exclude=exclude)
 
 
 class Priors:
     """The priors on one model, as made by :func:`attach`. A parameter counts only while it requires grad."""
 
     # A misspelt attribute must raise, or the prior would silently keep its old strength.
-    __slots__ = ("__weakref__", "_attached", "_bindings", "_bound_penalty", "_penalty")
+    __slots__ = ("__weakref__", "_bindings", "_bound_penalty", "_penalty", "_terms")
 
-    def __init__(self, attached: Attached) -> None:
-        self._attached = attached
-        self._penalty = Penalty(attached)
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._penalty = Penalty(terms)
         self._bound_penalty = BoundPenalty(self._penalty)
         self._bindings: list[Binding] = []
 
@@ -68,8 +68,7 @@ class Priors:
         """Put another prior on other parameters, and return ``self``."""
         if self._bindings:
             raise RuntimeError("Priors cannot be added while bound. Add them first, or call remove() on the handle.")
-        attached = self._attached
-        attached.extend(prior, select(attached.model, attached.catalogue(), on, exclude))
+        self._terms.add(prior, select(self._terms.model, self._terms.catalogue(), on, exclude))
         return self
 
     def penalty(self) -> Tensor:
@@ -80,7 +79,7 @@ class Priors:
         if self._bindings:
             return self._bound_penalty()
         value = self._penalty()
-        if value.requires_grad and _under_opacus(self._attached):
+        if value.requires_grad and _under_opacus(self._terms):
             raise RuntimeError(
                 "Opacus builds gradients from the examples alone, and would drop this penalty. "
                 "Use priors.bind(optimizer)."
@@ -106,58 +105,69 @@ class Priors:
             >>> model.weight.data
             tensor([[2., 0.]])
         """
-        return Binding(self, self._attached, self._bound_penalty, optimizers, self._bindings)
+        return Binding(self, self._terms, self._bound_penalty, optimizers, self._bindings)
 
     @property
     def multiplier(self) -> float:
         """A factor on ``penalty()`` and on bound steps, for warm-ups and schedules. ``log_prob()`` ignores it."""
-        return self._attached.multiplier
+        return self._terms.multiplier
 
     @multiplier.setter
     def multiplier(self, value: float) -> None:
-        self._attached.set_multiplier(value)
+        self._terms.set_multiplier(value)
 
     def log_prob(self) -> Tensor:
         """Return the normalised log-density of all the attached parameters, as a 0-dim tensor."""
-        return report.log_prob(self._attached)
+        return density.log_prob(self._terms)
 
     def sparsity(self) -> float:
         """Return the share of the elements under sparse priors that are exactly at ``loc``; 0 if there are none."""
-        return report.sparsity(self._attached)
+        return report.sparsity(self._terms)
 
     def masks(self) -> dict[str, Tensor]:
         """Return, for each parameter under a sparse prior, a tensor that is true where a weight is off ``loc``."""
-        return report.masks(self._attached)
+        return report.masks(self._terms)
 
     def summary(self) -> str:
         """Return a table of all parameters and their priors. ``spread`` is the RMS distance from ``loc``."""
-        return report.summary(self._attached)
+        return report.summary(self._terms)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of all that a resumed run needs. It loads with ``weights_only=True``."""
-        return saving.save(self._attached)
+        return saving.save(self._terms)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved state, strengths included, before or after ``bind``: all of it, or none."""
-        saving.load(self._attached, state)
+        saving.load(self._terms, state)
 
     def __str__(self) -> str:
         return self.summary()
 
     def __repr__(self) -> str:
         # Not the table: under FSDP2 that needs every rank, and debuggers and loggers call repr on one.
-        return f"<Priors on {len(self._attached.terms)} parameters of {type(self._attached.model).__name__}>"
+        return f"<Priors on {len(self._terms.of)} parameters of {type(self._terms.model).__name__}>"
 
     # A copy is not bound, since copies of an optimizer lose their hooks.
-    def __getstate__(self) -> Attached:
-        return self._attached
+    def __getstate__(self) -> Terms:
+        return self._terms
 
-    def __setstate__(self, attached: Attached) -> None:
-        Priors.__init__(self, attached)
+    def __setstate__(self, terms: Terms) -> None:
+        Priors.__init__(self, terms)
 
 
-def _under_opacus(attached: Attached) -> bool:
-    for term in attached.terms:
+def terms_of(priors: Priors) -> Terms:
+    """Return the state of ``priors``, for a tuner to change."""
+    if not isinstance(priors, Priors):
+        raise TypeError(f"A tuner takes the result of attach(model, prior), got {type(priors).__name__}.")
+    return priors._terms
+
+
+def is_bound(priors: Priors) -> bool:
+    return bool(priors._bindings)
+
+
+def _under_opacus(terms: Terms) -> bool:
+    for term in terms:
         if term.param.requires_grad:
             return hasattr(term.param, "grad_sample")
     return False

@@ -4,7 +4,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchprior.attachment import Priors
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.optim import optimizers
 from torchprior.priors.gaussian import GaussianPrior
 
@@ -27,7 +27,7 @@ def from_optimizer(
         >>> from_optimizer(model, optimizer, dataset_size=400).summary().splitlines()[1].split()[:5]
         ['weight', '1x2', 'Gaussian', '0.5', '0.01']
     """
-    attached = Attached(model, dataset_size, mse_noise)
+    terms = Terms(model, dataset_size, mse_noise)
     optimizer = optimizers.layers(optimizer)[-1]
     kind = type(optimizers.algorithm(optimizer))
     if kind not in optimizers.COUPLED + optimizers.DECOUPLED + optimizers.WITHOUT_DECAY:
@@ -35,7 +35,7 @@ def from_optimizer(
             f"It is not known how {kind.__name__} applies weight_decay. If it adds weight_decay * w to the "
             "gradient, the prior is attach(model, GaussianPrior(strength=weight_decay))."
         )
-    entries = attached.catalogue().entries
+    entries = terms.catalogue().entries
     for group in optimizer.param_groups:
         decay = float(group.get("weight_decay", 0))
         if not decay or kind in optimizers.WITHOUT_DECAY:
@@ -51,5 +51,5 @@ def from_optimizer(
                 f"The optimizer decays a parameter that is not in this {type(model).__name__}. "
                 "Pass a module that holds them all, such as an nn.ModuleList."
             )
-        attached.extend(GaussianPrior(strength=decay), [entries[id(param)] for param in group["params"]])
-    return Priors(attached)
+        terms.add(GaussianPrior(strength=decay), [entries[id(param)] for param in group["params"]])
+    return Priors(terms)

@@ -8,6 +8,7 @@ from torch import nn
 
 import torchprior
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
+from torchprior.attachment import terms_of
 from torchprior.kernels import eager
 
 CUDA = torch.cuda.is_available()
@@ -87,6 +88,9 @@ def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
     seen = [penalty.detach(), *(p.grad for p in model)]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.25, maximize=True)
     priors.bind(optimizer)
+    for term in list(terms_of(priors))[1::2]:
+        if term.sparse:
+            terms_of(priors).hold(term, (torch.rand(term.group_shape()) < 0.3).to(device))
     for step in range(5):
         for index, param in enumerate(model):
             param.detach().copy_(starts.setdefault((step, index), param.detach().clone()))
@@ -98,7 +102,7 @@ def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
         seen += [tensor.detach().clone() for p in model for tensor in (p, p.grad) if tensor is not None]
     for saved in priors.state_dict()["parameters"].values():
         seen += [saved[name] for name in ("pull", "age", "peak") if name in saved]
-    return [tensor.cpu() for tensor in seen], {type(b).__name__ for b, _, _ in priors._penalty._plan.batches}
+    return [tensor.cpu() for tensor in seen], {type(job.batch).__name__ for job in priors._penalty._plan.jobs}
 
 
 @pytest.fixture

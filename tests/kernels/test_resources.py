@@ -85,7 +85,7 @@ def test_tensor_values_layouts_and_float64_stay_compiled():
     model = nn.Conv2d(3, 4, 2).double().to(memory_format=torch.channels_last)
     priors = attach(model, LaplacePrior(strength=torch.rand(1), loc=model.state_dict()))
     priors.penalty()
-    assert [type(batch).__name__ for batch, _, _ in priors._penalty._plan.batches] == ["NumbaBatch"]
+    assert [type(job.batch).__name__ for job in priors._penalty._plan.jobs] == ["NumbaBatch"]
 
 
 def test_kernels_bump_the_version_of_what_they_write():
@@ -185,7 +185,7 @@ from triton.backends.compiler import GPUTarget
 from torchprior.kernels import batch, cuda
 for op in batch.Op:
     fixed = dict(OP=op.name, REAL=tl.bfloat16, WIDE=tl.float32, BLOCK=cuda.BLOCK, MANY_LOC=1, MANY_L1=0, MANY_L2=0)
-    fixed["SPACING"] = 1 << 16
+    fixed |= dict(MASKED=1, SPACING=1 << 16)
     types = dict(rows="*i64", blocks="*i64", grads="*i64", numbers="*fp32", results="*fp32")
     source = triton.compiler.ASTSource(cuda._kernel, types | dict.fromkeys(fixed, "constexpr"), fixed)
     print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]) > 0)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.nn.functional import mse_loss
 
 from tests.problems import assert_same_weights
@@ -60,6 +62,17 @@ def test_an_evidence_tuner_goes_on_to_the_noise(phase, backwards):
     assert parts["tuner"].history[-1]["mse_noise"] == pytest.approx(0.3, rel=0.15)
     if phase == "settling":
         assert_same_weights(end, kept["end"], 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_loads_once_it_is_one_file(tmp_path):
+    """The changelog gives this step."""
+    parts, step, kept = resumed("priors", "bound")
+    dcp.save(kept["bound"]["priors"], checkpoint_id=tmp_path / "folder")
+    parts["priors"].load_state_dict(kept["fresh"]["priors"])
+    dcp_to_torch_save(tmp_path / "folder", tmp_path / "file.pt")
+    parts["priors"].load_state_dict(torch.load(tmp_path / "file.pt", weights_only=True))
+    assert_same_weights(go_on(parts, step, STEPS), kept["end"], 1e-6)
 
 
 @pytest.mark.parametrize("name", FOLDERS)

@@ -279,7 +279,7 @@ def test_other_priors_keep_their_strengths_and_the_user_is_told():
     with pytest.warns(UserWarning, match="LaplacePrior.*keep their strengths"):
         tuner = EvidenceTuner(priors, F.mse_loss, loader, epochs=30)
     assert fit(model, priors, tuner, F.mse_loss, loader, 30)["mse_noise"] == pytest.approx(1 / 3, rel=0.15)
-    assert priors.state_dict()["parameters"]["0.weight"]["l1"] == pytest.approx(2 / 600 / 0.5)
+    assert priors.state_dict()["parameters"]["0.weight"]["settings"][0]["strength"] == pytest.approx(2 / 600 / 0.5)
 
 
 def test_resuming_is_bit_for_bit():

@@ -1,60 +1,69 @@
 """Terms sorted into batches for the kernels, and the check that this still describes them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from torchprior.core.term import Term
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.kernels import back_end, batch_key
 from torchprior.kernels.batch import Batch, Operands
-from torchprior.model import sharding
+from torchprior.model import checks, sharding
+from torchprior.priors.parts import Part, Sparse
 from torchprior.priors.values import outlasting
 
 
+class Job(NamedTuple):
+    batch: Batch
+    rows: list[int]  # of its terms in the plan
+    parts: list[Part]
+    ranks: Hashable  # over which its sums add up
+
+
 class Plan:
-    """Covers those of ``terms`` that are trainable. Each batch is a slice of them, and ``others`` is the rest."""
+    """Covers those of ``chosen`` that are trainable. ``plain`` has the rows and parts that no kernel can take."""
 
     @outlasting()
-    def __init__(self, attached: Attached, terms: Sequence[Term], stepping: bool) -> None:
-        self._attached, self._revision = attached, attached.revision
-        self._watched = [term.param for term in terms]
+    def __init__(self, terms: Terms, chosen: Iterable[Term], stepping: bool) -> None:
+        self._terms, self._revision = terms, terms.revision
+        self._watched = [term.param for term in chosen]
         self._trainable = [param.requires_grad for param in self._watched]
         self._lazy = [param for param in self._watched if is_lazy(param)]
-        live = [term for term in terms if term.param.requires_grad and not is_lazy(term.param)]
-        # A distribution's penalty is not batched: its backward pass would have to compute it all again.
-        batched = attrgetter("batchable" if stepping else "builtin")
-        alike: dict[tuple[Hashable, Hashable], list[tuple[Term, Operands]]] = {}
-        for term in live:
-            if stepping:
-                term.refuse_own_gradients()
-            if batched(term):
-                item = term.operands(stepping)
-                alike.setdefault((sharding.ranks_key(term.param), batch_key(item)), []).append((term, item))
-        self.terms: list[Term] = []
-        self.batches: list[tuple[Batch, slice, Hashable]] = []  # with its terms and its ranks
-        for (ranks, _), pairs in alike.items():
-            rows = slice(len(self.terms), len(self.terms) + len(pairs))
-            self.batches.append((back_end(pairs[0][1])([item for _, item in pairs]), rows, ranks))
-            self.terms += [term for term, _ in pairs]
-        self.others = slice(len(self.terms), None)
-        self.terms += [term for term in live if not batched(term)]
-        self.params = [term.param for term in self.terms]
+        self.params: list[Tensor] = [param for param in self._watched if param.requires_grad and not is_lazy(param)]
+        self.terms = [terms.of[param] for param in self.params]
         self.sharded = any(map(sharding.is_sharded, self.params))
-        # These aliases keep the storage alive, so no other weights can come to be at its address.
-        self.weights = [w.detach() for w in self.local_params()]
-        self._addresses = list(map(Tensor.data_ptr, self.weights))
-        self.strides = list(map(Tensor.stride, self.weights))
-        self.sizes = [w.nbytes for w in self.weights]
+        weights = [w.detach() for w in self.weights()]
+        self._places, self.sizes = _places(weights), [w.nbytes for w in weights]
+        self.plain: list[tuple[int, Part]] = []
+        alike: dict[tuple, list[tuple[int, Part, Tensor, Operands]]] = {}
+        for row, (term, w) in enumerate(zip(self.terms, weights, strict=True)):
+            checks.refuse_unsupported(term.name, term.param)
+            for depth, part in enumerate(term.placed()):
+                if (item := part.operands(term.param)) is None:
+                    self.plain.append((row, part))
+                    continue
+                if stepping and isinstance(part, Sparse):
+                    held = None if term.held is None else term.held.to(w.device)
+                    item = item._replace(memory=term.remembered(), held=held)
+                # With the depth in the key, no batch writes one gradient twice.
+                key = (sharding.ranks_key(term.param), depth, batch_key(w, item))
+                alike.setdefault(key, []).append((row, part, w, item))
+        self.jobs: list[Job] = []
+        for (ranks, *_), members in alike.items():
+            rows, parts, tensors, items = map(list, zip(*members, strict=True))
+            self.jobs.append(Job(back_end(tensors[0], items[0])(tensors, items), rows, parts, ranks))
+        self.jobs.sort(key=lambda job: job.batch.sparse)  # The zeros rule must see the smooth parts' gradients.
 
-    def local_params(self) -> list[Tensor]:
-        return list(map(sharding.local, self.params)) if self.sharded else self.params  # type: ignore[return-value]
+    def weights(self) -> list[Tensor]:
+        """Return this rank's share of each parameter."""
+        return list(map(sharding.local, self.params)) if self.sharded else self.params
 
     def is_current(self) -> bool:
         return (
-            self._revision == self._attached.revision
+            self._revision == self._terms.revision
             and [param.requires_grad for param in self._watched] == self._trainable
             and (not self._lazy or all(map(is_lazy, self._lazy)))
             and self.is_in_place()
@@ -62,10 +71,11 @@ class Plan:
 
     def is_in_place(self) -> bool:
         """Say whether each weight is still at the address that the kernels have for it."""
-        params = self.local_params()
-        return (
-            list(map(Tensor.data_ptr, params)) == self._addresses
-            and list(map(Tensor.stride, params)) == self.strides
-            and [param.nbytes for param in params] == self.sizes
-            and all(batch.is_in_place() for batch, _, _ in self.batches)
-        )
+        return _places(self.weights()) == self._places and all(job.batch.is_in_place() for job in self.jobs)
+
+
+def _places(weights: Sequence[Tensor]) -> list:
+    return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_SIZE_AND_DTYPE, weights)]
+
+
+_SIZE_AND_DTYPE = attrgetter("nbytes", "dtype")

@@ -1,66 +1,35 @@
-"""Figures on the attached parameters: their density, their zeros, and the table that shows both."""
+"""The zeros of the attached parameters, and the table that shows them beside the priors."""
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from torchprior.core.term import Term
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.model import sharding
-from torchprior.priors.base import BuiltinPrior, Strengths
+from torchprior.priors.parts import Part
 from torchprior.priors.values import Value, widened
 
 
-def log_prob(attached: Attached) -> Tensor:
-    parts = [(term.param, _log_prob(term, attached.unit)) for term in attached.live_terms()]
-    first, *rest = sharding.totals(parts) or [torch.zeros(())]
-    return sum((value.to(first.device) for value in rest), first)
+def masks(terms: Terms) -> dict[str, Tensor]:
+    sparse = (term for term in terms.live() if term.sparse)
+    return {t.name: sharding.as_whole(t.distance() != 0, t.param, t.param.shape) for t in sparse}
 
 
-def _log_prob(term: Term, unit: float | None) -> Tensor:
-    w = sharding.local(term.param)
-    if not isinstance(term.prior, BuiltinPrior):
-        return term.density(w)
-    if unit is None:
-        raise ValueError(
-            f"{term.prior!r} is a density only beside a data-set size. Pass dataset_size= to attach to use log_prob()."
-        )
-    if not (term.sparse and _is_positive(term.strengths.l1)) and not _is_positive(term.strengths.l2):
-        raise ValueError(
-            f"{term.name!r} has a strength of 0, and a flat prior has no normalised density. "
-            "Leave it out with exclude=, or use penalty()."
-        )
-    loc, l1, l2, dim, _ = term.placed()
-    rates = Strengths(loc, None if l1 is None else l1 / unit, None if l2 is None else l2 / unit, dim)
-    return term.prior._log_prob(w, rates).sum()
-
-
-def _is_positive(strength: Value | None) -> bool:
-    if isinstance(strength, Tensor):
-        return sharding.is_sharded(strength) or bool(strength.all())
-    return bool(strength)
-
-
-def masks(attached: Attached) -> dict[str, Tensor]:
-    terms = (term for term in attached.live_terms() if term.sparse)
-    return {t.name: sharding.as_whole(t.distance() != 0, t.param, t.param.shape) for t in terms}
-
-
-def sparsity(attached: Attached) -> float:
-    terms = [term for term in attached.live_terms() if term.sparse]
-    moved = sharding.totals((term.param, term.distance().count_nonzero()) for term in terms)
-    size = sum(term.param.numel() for term in terms)
+def sparsity(terms: Terms) -> float:
+    sparse = [term for term in terms.live() if term.sparse]
+    moved = sharding.totals((term.param, term.distance().count_nonzero()) for term in sparse)
+    size = sum(term.param.numel() for term in sparse)
     return (size - sum(map(int, moved))) / size if size else 0.0
 
 
-def summary(attached: Attached) -> str:
-    catalogue = attached.catalogue()
-    terms = {id(term.param): term for term in attached.terms}
+def summary(terms: Terms) -> str:
+    catalogue = terms.catalogue()
     # FSDP2 may have put a gathered stand-in in the place of a term's parameter.
-    displaced = {term.name: term.param for term in attached.terms if id(term.param) not in catalogue.entries}
+    displaced = {term.name: term.param for term in terms if id(term.param) not in catalogue.entries}
     listed = [(entry.names[0], displaced.get(entry.names[0], entry.param)) for entry in catalogue.entries.values()]
     valued = [param for _, param in listed if not (is_lazy(param) or param.is_meta) and param.numel()]
-    sums = sharding.totals((param, _sums(param, terms.get(id(param)))) for param in valued)
+    sums = sharding.totals((param, _sums(param, terms.of.get(param))) for param in valued)
     figures = {id(param): values.tolist() for param, values in zip(valued, sums, strict=True)}
     table = [("parameter", "shape", "prior", "scale", "strength", "spread", "zeros", "")]
     for name, param in listed:
@@ -71,10 +40,12 @@ def summary(attached: Attached) -> str:
             spread, zeros = f"{(squares / param.numel()) ** 0.5:.3g}", f"{1 - moved / param.numel():.1%}"
             note = "DEAD: every weight is 0" if param.ndim >= 2 and not nonzero else note
         shape = "lazy" if is_lazy(param) else "x".join(map(str, param.shape)) or "scalar"
-        table.append((name, shape, *_describe(terms.get(id(param)), attached.unit), spread, zeros, note))
+        parts = terms.of[param].parts if param in terms.of else ()
+        first, *rest = [_describe(part, terms.unit) for part in parts] or [("none", "-", "-")]
+        table += [(name, shape, *first, spread, zeros, note), *(("", "", *cells, "", "", "") for cells in rest)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return "\n".join(lines + _assumptions(attached))
+    return "\n".join(lines + _assumptions(terms))
 
 
 def _sums(param: Tensor, term: Term | None) -> Tensor:
@@ -85,18 +56,14 @@ def _sums(param: Tensor, term: Term | None) -> Tensor:
     return torch.stack([value.cpu().double() for value in sums])
 
 
-def _describe(term: Term | None, unit: float | None) -> tuple[str, str, str]:
-    if term is None:
-        return "none", "-", "-"
-    if not term.builtin:
-        return term.kind, "-", f"{term.strengths.weight:.3g}"
-    _, l1, l2, dim, _ = term.strengths
-    parts = [(_extremes(strength), power) for strength, power in ((l1, 1), (l2, 2)) if strength is not None]
+def _describe(part: Part, unit: float | None) -> tuple[str, str, str]:
+    if not part.powers():
+        return part.identity(), "-", f"{part.strength:.3g}"
+    ranges = [(_extremes(strength), power) for strength, power in part.powers()]
     scales = [
-        _span([(unit / end) ** (1 / power) if end else torch.inf for end in ends]) for ends, power in parts if unit
+        _span([(unit / end) ** (1 / power) if end else torch.inf for end in ends]) for ends, power in ranges if unit
     ]
-    name = term.kind.removesuffix("Prior") + ("" if dim is None else f"(dim={dim})")
-    return name, ", ".join(scales) or "-", ", ".join(_span(ends) for ends, _ in parts)
+    return part.identity().replace("Prior", ""), ", ".join(scales) or "-", ", ".join(_span(ends) for ends, _ in ranges)
 
 
 def _extremes(value: Value) -> list[float]:
@@ -109,18 +76,18 @@ def _span(ends: list[float]) -> str:
     return "..".join(dict.fromkeys(f"{end:.3g}" for end in sorted(ends)))
 
 
-def _assumptions(attached: Attached) -> list[str]:
-    size, noise = attached.dataset_size, attached.mse_noise
+def _assumptions(terms: Terms) -> list[str]:
+    size, noise = terms.dataset_size, terms.mse_noise
     if size is None:
         lines = ["Assumes a mean loss. Give dataset_size to see each strength as a scale."]
     elif noise is None:
         lines = [f"Assumes a loss that is the mean negative log-likelihood of {size:,} observations."]
     else:
         lines = [f"Assumes mse_loss over {size:,} target values, with noise of standard deviation {noise:.3g}."]
-    if any(term.strengths.l2 is not None for term in attached.terms):
+    if any(power == 2 for term in terms for part in term.parts for _, power in part.powers()):
         lines.append("A Gaussian strength is the weight_decay of SGD or Adam that it equals.")
-    if attached.multiplier != 1:
-        lines.append(f"The strengths act times the multiplier, {attached.multiplier:.3g}.")
-    if any(term.factor is not None for term in attached.terms):
-        lines.append("SparsityTuner overrides L1 strengths: once done, it holds the zeros and frees the rest.")
+    if terms.multiplier != 1:
+        lines.append(f"The strengths act times the multiplier, {terms.multiplier:.3g}.")
+    if any(term.held is not None for term in terms):
+        lines.append("A tuner has set the sparse strengths, and bound steps hold its zeros whatever the multiplier.")
     return lines

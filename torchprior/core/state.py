@@ -1,30 +1,36 @@
-"""Saving and loading what a resumed run needs, as plain data that ``weights_only=True`` accepts."""
+"""Saving and loading what a resumed run needs, as plain data that ``weights_only=True`` accepts.
+
+``torch.distributed.checkpoint`` fills in a fresh object's state. So a state has the same keys and shapes throughout a
+run, and it lists its names, of which that filling would skip any that the fresh object lacks.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from torchprior.core import migration
 from torchprior.core.term import Term
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.kernels.batch import Memory
 from torchprior.model import sharding
-from torchprior.priors.base import Strengths
+from torchprior.priors.parts import Part
 from torchprior.priors.values import copied, outlasting
 
-FORMAT = 1
-_SETTINGS = ("dataset_size", "mse_noise", "multiplier", "smooth_multiplier", "steps")
+FORMAT = 2
+_SETTINGS = ("dataset_size", "mse_noise", "multiplier", "steps")
 
 
-def check_format(state: Any, kind: str, keys: Sequence[str]) -> None:
-    """Refuse anything but a state that ``kind`` wrote, in a format that this release reads."""
+def check_format(state: Any, kind: str, newest: int, keys: Sequence[str] = ()) -> None:
+    """Refuse anything but a state that ``kind`` wrote, in a format up to ``newest``."""
     if not isinstance(state, Mapping) or state.get("kind") != kind:
         raise ValueError(f"This is not the state of a {kind}. Pass what {kind}.state_dict() returned.")
-    if state.get("format") != FORMAT:
+    if state.get("format") not in range(1, newest + 1):
         raise ValueError(
-            f"This state has format {state.get('format')!r}, and this release reads {FORMAT}. Upgrade torchprior."
+            f"This state has format {state.get('format')!r}, and this release reads up to {newest}. Upgrade torchprior."
         )
     if missing := [key for key in keys if key not in state]:
         raise _incomplete(missing[0])
@@ -34,80 +40,85 @@ def _incomplete(key: str) -> ValueError:
     return ValueError(f"This state is incomplete: it has no {key!r}. Nothing was loaded.")
 
 
-def save(attached: Attached) -> dict[str, Any]:
-    attached.check_model()
-    settings = {name: getattr(attached, name) for name in _SETTINGS}
-    parameters = {term.name: _save_term(term) for term in attached.terms}
-    return {"kind": "Priors", "format": FORMAT, **settings, "parameters": parameters}
+def save(terms: Terms) -> dict[str, Any]:
+    terms.check_model()
+    settings = {name: getattr(terms, name) for name in _SETTINGS}
+    parameters = {term.name: _save_term(term) for term in terms}
+    return {"kind": "Priors", "format": FORMAT, **settings, "names": tuple(parameters), "parameters": parameters}
 
 
-def _identity(term: Term) -> dict[str, Any]:
+def _identity(term: Term) -> dict[str, tuple]:
     if is_lazy(term.param):
         raise RuntimeError(f"{term.name!r} is lazy and has no shape yet. Run or load the model first.")
-    return {"prior": term.kind, "shape": tuple(term.param.shape), "dim": term.strengths.dim}
+    return {"prior": tuple(part.identity() for part in term.parts), "shape": tuple(term.param.shape)}
 
 
-def _memory_shapes(term: Term) -> dict[str, tuple[int, ...]]:
-    return {"pull": tuple(term.param.shape), "age": ()} | ({"peak": tuple(term.unit_shape())} if term.grouped else {})
+def _zeros_shapes(term: Term) -> dict[str, tuple[int, ...]]:
+    """Return the whole shape of each tensor in the state of a sparse prior's zeros."""
+    shape, groups = tuple(term.param.shape), tuple(term.group_shape())
+    return {"held": groups, "pull": shape, "age": ()} | ({"peak": groups} if groups != shape and all(shape) else {})
 
 
 def _save_term(term: Term) -> dict[str, Any]:
-    saved = _identity(term) | {name: copied(value) for name, value in term.strengths._asdict().items()}
-    saved["factor"] = copied(term.factor)
-    # The memory is there before the first step too: torch.distributed.checkpoint loads into what it is given.
-    if term.sparse and (term.memory or term.param.requires_grad):
-        memory = term.remembered()
-        for name, shape in _memory_shapes(term).items():
-            part = getattr(memory, name).clone()
-            saved[name] = sharding.as_whole(part, term.param, shape) if name != "age" else part
+    saved: dict[str, Any] = _identity(term)
+    saved["settings"] = [{field: copied(getattr(part, field)) for field in part.SETTINGS} for part in term.parts]
+    if (sparse := term.sparse) and (term.memory or term.held is not None or term.param.requires_grad):
+        memory, saved["holds"] = term.remembered(), term.held is not None
+        nothing = memory.side.new_zeros(sparse.groups.shape(memory.side.shape), dtype=torch.bool)
+        tensors = memory._asdict() | {"held": nothing if term.held is None else term.held}
+        for name, shape in _zeros_shapes(term).items():
+            saved[name] = (
+                tensors[name].clone() if name == "age" else sharding.as_whole(tensors[name].clone(), term.param, shape)
+            )
     return saved
 
 
 @outlasting()
-def load(attached: Attached, state: Mapping[str, Any]) -> None:
+def load(terms: Terms, state: Mapping[str, Any]) -> None:
     """Check and convert all of ``state``, and only then change anything."""
-    check_format(state, "Priors", ("parameters", *_SETTINGS))
-    attached.check_model()
-    saved = state["parameters"]
-    if odd := sorted(saved.keys() ^ {term.name for term in attached.terms}):
-        if lacking := [name for name in odd if name in saved]:
+    check_format(state, "Priors", FORMAT, _SETTINGS)
+    terms.check_model()
+    try:
+        state = migration.from_format_1(state) if state["format"] == 1 else state
+        saved, here = set(state["names"]), {term.name for term in terms}
+        if lacking := sorted(saved - here):
             raise _foreign(
                 f"{lacking[0]!r} has a prior only in the state",
-                "If the model has it, name it in on=, as in on=[WEIGHTS, *names]: WEIGHTS leaves out what the model "
+                " If the model has it, name it in on=, as in on=[WEIGHTS, *names]: WEIGHTS leaves out what the model "
                 f"marks as free of weight decay. The names are {lacking}.",
             )
-        raise _foreign(f"{odd[0]!r} has a prior here but not in the state")
-    try:
-        loaded = [_load_term(term, saved[term.name]) for term in attached.terms]
+        if spare := sorted(here - saved):
+            raise _foreign(f"{spare[0]!r} has a prior here but not in the state")
+        loaded = [_load_term(term, state["parameters"][term.name]) for term in terms]
     except KeyError as error:
         raise _incomplete(error.args[0]) from None
-    for term, parts in zip(attached.terms, loaded, strict=True):
-        term.strengths, term.factor, term.memory, term.version = *parts, None
-    vars(attached).update({name: state[name] for name in _SETTINGS})
-    attached.set_gains(attached.multiplier, attached.smooth_multiplier)
-    attached.revision += 1
+    terms.restore(state, loaded)
 
 
 def _foreign(cause: str, hint: str = "") -> ValueError:
     return ValueError(
         f"This state is from another model or other priors: {cause}. Nothing was loaded. "
-        f"Attach the same kinds of prior to the same parameters as in the saved run. {hint}".strip()
+        f"Attach the same kinds of prior to the same parameters as in the saved run.{hint}"
     )
 
 
-def _load_term(term: Term, saved: Mapping[str, Any]) -> tuple[Strengths, Tensor | None, Memory | None]:
+def _load_term(term: Term, saved: Mapping[str, Any]) -> tuple[tuple[Part, ...], Tensor | None, Memory | None]:
     for field, here in _identity(term).items():
-        if (tuple(saved[field]) if field == "shape" else saved[field]) != here:
-            raise _foreign(f"the {field} of {term.name!r} is {saved[field]} in the state and {here} here")
-    strengths = Strengths(*(copied(saved[name]) for name in Strengths._fields))
+        if tuple(saved[field]) != here:
+            there, now = (", ".join(map(str, each)) for each in (saved[field], here))
+            raise _foreign(f"the {field} of {term.name!r} is {there} in the state and {now} here")
+    pairs = zip(term.parts, saved["settings"], strict=True)
+    parts = tuple(replace(part, **{field: copied(own[field]) for field in part.SETTINGS}) for part, own in pairs)
     if term.param.requires_grad:
-        term.check(strengths)
+        term.place(parts)
     if "pull" not in saved:
-        return strengths, copied(saved["factor"]), None
-    parts = {}
-    for name, shape in _memory_shapes(term).items():
-        if saved[name].shape != shape or not sharding.split_alike(saved[name], term.param):
+        return parts, None, None
+    found = {}
+    for name, shape in _zeros_shapes(term).items():
+        if name == "held" and not saved["holds"]:
+            continue
+        if saved[name].shape != shape or (name != "age" and not sharding.split_alike(saved[name], term.param)):
             raise _foreign(f"the {name} of {term.name!r} has another shape or sharding")
-        parts[name] = (saved[name] if name == "age" else sharding.own_part(saved[name], term.param, shape)).clone()
-    side = torch.zeros_like(parts["pull"], dtype=torch.int8)
-    return strengths, copied(saved["factor"]), Memory(parts["pull"], side, parts["age"], parts.get("peak"))
+        found[name] = (saved[name] if name == "age" else sharding.own_part(saved[name], term.param, shape)).clone()
+    side = torch.zeros_like(found["pull"], dtype=torch.int8)
+    return parts, found.get("held"), Memory(found["pull"], side, found["age"], found.get("peak"))

@@ -1,147 +1,88 @@
-"""One prior on one parameter."""
+"""The priors on one parameter."""
 
-import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from torchprior.kernels.batch import Memory, Operands, laid_out_like, same_layout, wide_dtype
+from torchprior.kernels.batch import Memory, laid_out_like, wide_dtype
 from torchprior.model import checks, sharding
 from torchprior.model.catalogue import Entry
-from torchprior.priors.base import BuiltinPrior, Prior, Strengths
-from torchprior.priors.distribution import DistributionPrior
-from torchprior.priors.group_laplace import group_shape, per_group
-from torchprior.priors.values import Value, distance, outlasting, tensor_like
+from torchprior.priors.parts import Part, Sparse
+from torchprior.priors.values import distance, outlasting
 
 
 class Term:
-    """``strengths`` starts from the prior and is what counts from then on: tuners and saved states replace it."""
+    """A parameter with its parts, of which at most one is sparse. Only ``Terms`` may change one."""
 
-    def __init__(self, entry: Entry, prior: Prior, unit: float | None, source: int) -> None:
-        self.name, self.param, self.prior = entry.names[0], entry.param, prior
+    def __init__(self, entry: Entry, parts: Sequence[Part], source: int) -> None:
+        self.name, self.param = entry.names[0], entry.param
         self.source = source  # Terms from one call of attach or add share this number.
-        if isinstance(prior, BuiltinPrior):
-            self.strengths = prior._strengths(entry.keys, unit)
-        elif unit is None:
-            raise ValueError(
-                f"{prior!r} is a density, so it needs dataset_size: the number of terms that the loss averages "
-                "over on the whole training set. Pass dataset_size= to attach."
-            )
-        else:
-            self.strengths = Strengths(weight=unit)
-        self.factor: Tensor | None = None  # SparsityTuner's factor on l1, per element or group
+        self.parts = self.stated = tuple(parts)  # as they are now, and as they were attached
+        self.held: Tensor | None = None  # true for this rank's groups that every bound step leaves at loc
         self.memory: Memory | None = None
         self.version: int | None = None  # of the weights, as the last bound step left them
-        self._placed: tuple[Any, ...] = (None, None, None)
+        self._placed: tuple[Any, tuple[Part, ...]] = (None, ())
         if self.param.requires_grad and not is_lazy(self.param):
             self.placed()
 
     @property
-    def kind(self) -> str:
-        """The name of the class that the user gave."""
-        return type(self.prior.distribution if isinstance(self.prior, DistributionPrior) else self.prior).__name__
+    def sparse(self) -> Sparse | None:
+        return next((part for part in self.parts if isinstance(part, Sparse)), None)
 
     @property
-    def sparse(self) -> bool:
-        return self.strengths.l1 is not None
+    def centred(self) -> int:
+        """The index of the part whose ``loc`` is the term's: the sparse one, or else the first."""
+        return self.parts.index(self.sparse or self.parts[0])
 
-    @property
-    def builtin(self) -> bool:
-        return self.strengths.weight is None
+    def replace_parts(self, parts: Iterable[Part]) -> None:
+        self.parts, self._placed = tuple(parts), (None, ())
 
-    @property
-    def batchable(self) -> bool:
-        """Say whether the kernels can take it. Other priors may depend on the shape of the tensor."""
-        return self.builtin or (isinstance(self.prior, DistributionPrior) and not self.prior.shape)
+    def group_shape(self) -> list[int]:
+        """Return the shape with one entry for each thing that becomes zero, over all ranks."""
+        return sparse.groups.shape(self.param.shape) if (sparse := self.sparse) else list(self.param.shape)
 
-    def check(self, strengths: Strengths) -> None:
-        checks.check(self.name, self.param, self.prior, strengths)
-
-    def refuse_own_gradients(self) -> None:
-        if not (self.builtin or is_lazy(self.param) or self.param.is_meta) and self.param.requires_grad:
-            checks.refuse_own_gradients(self.prior, sharding.local(self.param))
-
-    def density(self, w: Tensor) -> Tensor:
-        """Return the summed log-density of a prior that is not built in."""
-        return checks.checked_log_prob(self.name, self.prior, w).sum()
-
-    def unit_shape(self) -> list[int]:
-        """Return the shape with one entry for each thing that becomes zero: an element, or a group."""
-        dim = self.strengths.dim
-        return list(self.param.shape) if dim is None else group_shape(self.param.shape, dim)
-
-    def placed(self) -> Strengths:
-        """Return the strengths as this rank's part of the parameter needs them, on its device."""
+    def placed(self) -> tuple[Part, ...]:
+        """Return the parts as this rank's share of the parameter needs them, on its device."""
         key = (self.param.device, self.param.dtype, self.param.shape)
-        if self._placed[0] == key and self._placed[1] is self.strengths:
-            return self._placed[2]
+        if self._placed[0] == key:
+            return self._placed[1]
         if torch.compiler.is_compiling():
-            return self._place_all()
-        with outlasting():
-            self.check(self.strengths)
-            self._placed = (key, self.strengths, self._place_all())
-        return self._placed[2]
+            return tuple(self._place(part.fitted(repr(self.name), self.param)) for part in self.parts)
+        self._placed = (key, self.place(self.parts))
+        return self._placed[1]
 
-    def _place_all(self) -> Strengths:
-        loc, l1, l2, dim, weight = self.strengths
-        if dim is not None and isinstance(l1, Tensor):
-            l1 = per_group(l1, self.param.shape, dim, repr(self.name))
-        wide = wide_dtype(self.param.dtype)
-        return Strengths(self._place(loc, self.param.dtype), self._place(l1, wide), self._place(l2, wide), dim, weight)
+    @outlasting()
+    def place(self, parts: Sequence[Part]) -> tuple[Part, ...]:
+        return tuple(self._place(checks.checked(self.name, self.param, part)) for part in parts)
 
-    def _place(self, value: Any, dtype: torch.dtype) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return sharding.own_part(value, self.param, self.unit_shape()).to(self.param.device, dtype)
-
-    def l1(self) -> Value | None:
-        """Return the L1 strength that acts: the prior's, times the tuner's factor."""
-        l1 = self.placed().l1
-        if l1 is None or self.factor is None:
-            return l1
-        return l1 * self.factor.to(self.param.device, wide_dtype(self.param.dtype))
-
-    def strength_norm(self) -> Tensor:
-        """Return the largest norm that the pull can have at a solution."""
-        l1, count = self.strengths.l1, math.prod(self.unit_shape())
-        largest = sharding.local(l1).max() if isinstance(l1, Tensor) else l1
-        return tensor_like(largest, self.remembered().age) * math.sqrt(count)
+    def _place(self, part: Part) -> Part:
+        param, settings = self.param, {}
+        shape = part.groups.shape(param.shape) if isinstance(part, Sparse) else param.shape
+        for field in part.SETTINGS:
+            if isinstance(value := getattr(part, field), Tensor):
+                dtype = param.dtype if field == "loc" else wide_dtype(param.dtype)
+                settings[field] = sharding.own_part(value, param, shape).to(param.device, dtype)
+        return replace(part, **settings) if settings else part
 
     def distance(self) -> Tensor:
-        return distance(sharding.local(self.param).detach(), self.placed().loc)
-
-    def operands(self, remember: bool) -> Operands:
-        checks.refuse_unsupported(self.name, self.param)
-        w = sharding.local(self.param).detach()
-        loc, _, l2, dim, weight = self.placed()
-        if weight is not None:
-            return Operands(w, loc, None, weight, None, log_prob=self.prior.log_prob)
-        memory = self.remembered() if remember and self.sparse else None
-        return Operands(w, loc, self.l1(), l2, dim % w.ndim if self.grouped and dim is not None else None, memory)
-
-    @property
-    def grouped(self) -> bool:
-        """Say whether there are groups of more than one element. Single elements follow the plain rule."""
-        return self.strengths.dim is not None and math.prod(self.unit_shape()) < self.param.numel()
+        """Return how far this rank's weights are from ``loc``."""
+        return distance(sharding.local(self.param).detach(), self.placed()[self.centred].loc)
 
     @outlasting()
     def remembered(self) -> Memory:
         """Return the zeros rule's state, made at first need and moved to wherever the weights now are."""
-        w = sharding.local(self.param).detach()
+        assert self.sparse is not None
+        w, groups = sharding.local(self.param).detach(), self.sparse.groups
         wide = wide_dtype(w.dtype)
         if self.memory is None or self.memory.pull.shape != w.shape:
-            dim = self.strengths.dim
-            peak = w.new_zeros(group_shape(w.shape, dim), dtype=wide) if self.grouped and dim is not None else None
+            peak = w.new_zeros(groups.shape(w.shape), dtype=wide) if groups.size(self.param.shape) > 1 else None
             side = torch.zeros_like(w, dtype=torch.int8)
             self.memory = Memory(torch.zeros_like(w, dtype=wide), side, w.new_zeros((), dtype=wide), peak)
         pull, side, age, peak = self.memory
-        if (pull.device, pull.dtype) != (w.device, wide) or not same_layout(pull, w):
-            self.memory = Memory(
-                laid_out_like(pull, w, wide),
-                laid_out_like(side, w, torch.int8),
-                age.to(w.device, wide),
-                None if peak is None else peak.to(w.device, wide),
-            )
+        pull, side = laid_out_like(pull, w, wide), laid_out_like(side, w, torch.int8)
+        self.memory = Memory(pull, side, age.to(w.device, wide), None if peak is None else peak.to(w.device, wide))
         return self.memory

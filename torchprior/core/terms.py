@@ -1,7 +1,8 @@
-"""The state behind a ``Priors``: a model, the terms on its parameters, and their scaling against the data."""
+"""A model's terms and their scaling against the data. All changes to either go through ``Terms``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -10,33 +11,37 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from torchprior.core.term import Term
+from torchprior.kernels.batch import Memory
 from torchprior.kernels.rules import WINDOW
 from torchprior.model import sharding
 from torchprior.model.catalogue import Catalogue, Entry
 from torchprior.model.checks import refuse_unsupported
 from torchprior.priors.base import Prior
 from torchprior.priors.distribution import DistributionPrior
-from torchprior.priors.values import outlasting, refuse_trainable
+from torchprior.priors.parts import Part
+from torchprior.priors.values import Value, outlasting, refuse_trainable, tensor_like
 
 
-class Attached:
+class Terms:
     def __init__(self, model: nn.Module, dataset_size: int | None, mse_noise: float | None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"Priors attach to an nn.Module, got {type(model).__name__}. Pass the model, and choose its "
                 "parameters with on=. Loose parameters can go in an nn.ParameterList."
             )
-        if mse_noise is not None and not (is_number(mse_noise, 0) and mse_noise > 0):
-            raise ValueError(f"mse_noise is a standard deviation: a finite number above 0, got {mse_noise!r}.")
         self.model = model
         self.dataset_size = None if dataset_size is None else whole_number("dataset_size", dataset_size)
-        self.mse_noise = None if mse_noise is None else float(mse_noise)
-        self.terms: list[Term] = []
-        self.params: list[Tensor] = []  # of the terms
-        self.set_gains(1.0, None)
-        self.steps = 0  # bound steps so far
-        self.revision = 0  # Raise it after changing the terms, so that what was prepared from them is redone.
-        self.slots: list[tuple[dict[str, Any], str, Any]] = []  # as catalogue() last found them
+        self.set_mse_noise(mse_noise)
+        self._use_multiplier(1.0)
+        self.of: dict[Tensor, Term] = {}  # by parameter
+        self._listed: list[tuple[Tensor, Term]] = []
+        self.steps = 0  # of the bound optimizers
+        self._stepped: set[Term] = set()  # stands for the optimizers that have taken part in the last step
+        self.revision = 0  # It rises when the terms change, so that what was prepared from them is redone.
+        self._slots: list[tuple[dict[str, Any], str, Any]] = []  # as catalogue() last found them
+
+    def __iter__(self) -> Iterator[Term]:
+        return iter(self.of.values())
 
     @property
     def unit(self) -> float | None:
@@ -45,12 +50,68 @@ class Attached:
             return None
         return (1.0 if self.mse_noise is None else 2 * self.mse_noise**2) / self.dataset_size
 
-    def set_gains(self, multiplier: float, smooth: float | None) -> None:
-        """While SparsityTuner steers the multiplier, ``smooth`` stands in for it on everything but L1."""
-        self.multiplier, self.smooth_multiplier = multiplier, smooth
-        self.gains = multiplier, multiplier if smooth is None else smooth  # on L1 strengths, and on all others
-        with outlasting():  # torch.compile may recompile for each new float, but not for a new tensor.
-            self.traced_gains = torch.tensor(self.gains, dtype=torch.float64, device="cpu")
+    def add(self, prior: Prior | Distribution, entries: Sequence[Entry]) -> None:
+        """Put ``prior`` on more parameters: on all of them, or on none if one is refused."""
+        if isinstance(prior, Distribution):
+            prior = DistributionPrior(prior)
+        if not isinstance(prior, Prior):
+            raise TypeError(
+                "A prior is an instance such as GaussianPrior(scale=0.1), of a Prior subclass or of a "
+                f"torch.distributions.Distribution, got {prior!r}."
+            )
+        for entry in entries:
+            if entry.param in self.of:
+                raise ValueError(
+                    f"{entry.names[0]!r} already has the prior {self.of[entry.param].parts[0].prior!r}, and takes only "
+                    "one. Separate them with on= and exclude=, or use ElasticNetPrior for L1 and L2 together."
+                )
+        new = [(entry.param, Term(entry, [prior._part(entry.keys, self.unit)], len(self.of))) for entry in entries]
+        self.of.update(new)
+        self._listed += new
+        self.revision += 1
+
+    def set_strength(self, term: Term, index: int, strength: Value) -> None:
+        """Change the strength of ``term.parts[index]``."""
+        term.replace_parts(replace(p, strength=strength) if i == index else p for i, p in enumerate(term.parts))
+        self.revision += 1
+
+    @torch.no_grad()
+    def hold(self, term: Term, held: Tensor | None) -> None:
+        """Put at ``loc`` the groups for which ``held`` is true, and have every bound step keep them there."""
+        term.held, term.version = held, None
+        if held is not None:
+            w = sharding.local(term.param)
+            torch.where(held, tensor_like(term.placed()[term.centred].loc, w), w, out=w)
+        self.revision += 1
+
+    def restore(
+        self, settings: Mapping[str, Any], states: Sequence[tuple[tuple[Part, ...], Any, Memory | None]]
+    ) -> None:
+        """Take over saved settings, and the parts, held groups and memory of each term."""
+        for term, (parts, held, memory) in zip(self, states, strict=True):
+            term.replace_parts(parts)
+            term.held, term.memory, term.version = held, memory, None
+        self.dataset_size, self.mse_noise, self.steps = (
+            settings["dataset_size"],
+            settings["mse_noise"],
+            settings["steps"],
+        )
+        self._use_multiplier(settings["multiplier"])
+        self._stepped.clear()
+        self.revision += 1
+
+    def count_step(self, first: Term) -> None:
+        """Count a step of the optimizer whose first term is ``first``. Optimizers that share the model count once."""
+        if first in self._stepped or not self._stepped:
+            self.steps += 1
+            self._stepped.clear()
+        self._stepped.add(first)
+
+    def set_mse_noise(self, noise: float | None) -> None:
+        """Change the noise by which strengths are read as scales. The strengths stay."""
+        if noise is not None and not (is_number(noise, 0) and noise > 0):
+            raise ValueError(f"mse_noise is a standard deviation: a finite number above 0, got {noise!r}.")
+        self.mse_noise = None if noise is None else float(noise)
 
     def set_multiplier(self, value: float) -> None:
         if isinstance(value, Tensor) and value.numel() == 1:
@@ -60,38 +121,24 @@ class Attached:
             raise ValueError(f"multiplier must be a finite number of 0 or more, got {value!r}.")
         if (old := self.multiplier) == value:
             return
-        self.set_gains(float(value), self.smooth_multiplier)
+        self._use_multiplier(float(value))
         # The data's pull follows the strength, so its average should span no more steps than the strength
         # takes to change by a factor of e. A jump restarts it, and a slow schedule leaves it long.
         change = abs(math.log(value) - math.log(old)) if old and value else math.inf
-        ages = [term.memory.age for term in self.terms if term.memory]
+        ages = [term.memory.age for term in self if term.memory]
         if ages and change * WINDOW > 1:
             torch._foreach_clamp_max_(ages, 1 / change)
 
-    def extend(self, prior: Prior | Distribution, entries: Sequence[Entry]) -> None:
-        """Put ``prior`` on more parameters: on all of them, or on none if one is refused."""
-        if isinstance(prior, Distribution):
-            prior = DistributionPrior(prior)
-        if not isinstance(prior, Prior):
-            raise TypeError(
-                "A prior is an instance such as GaussianPrior(scale=0.1), of a Prior subclass or of a "
-                f"torch.distributions.Distribution, got {prior!r}."
-            )
-        taken = {id(term.param): term for term in self.terms}
-        for entry in entries:
-            if id(entry.param) in taken:
-                raise ValueError(
-                    f"{entry.names[0]!r} already has the prior {taken[id(entry.param)].prior!r}, and takes only "
-                    "one. Separate them with on= and exclude=, or use ElasticNetPrior for L1 and L2 together."
-                )
-        self.terms += [Term(entry, prior, self.unit, len(taken)) for entry in entries]
-        self.params += [entry.param for entry in entries]
-        self.revision += 1
+    @outlasting()
+    def _use_multiplier(self, value: float) -> None:
+        self.multiplier: float = value
+        # torch.compile may recompile for each new float, but not for a new tensor.
+        self.traced_multiplier = torch.tensor(value, dtype=torch.float64, device="cpu")
 
-    def live_terms(self) -> list[Term]:
+    def live(self) -> list[Term]:
         """Return the terms that count now."""
-        # torch.compile in torch 2.11 guards requires_grad only if it first meets the parameter in a list.
-        terms = [term for term, param in zip(self.terms, self.params, strict=True) if param.requires_grad]
+        # torch.compile guards requires_grad only if it first meets the parameter in a list.
+        terms = [term for param, term in self._listed if param.requires_grad]
         self.check_model()
         for term in terms:
             if isinstance(term.param, nn.UninitializedParameter):  # torch.compile cannot trace is_lazy.
@@ -100,7 +147,7 @@ class Attached:
 
     def check_model(self) -> None:
         """Raise if the model no longer holds the parameters that the priors are on."""
-        for holder, key, held in self.slots:
+        for holder, key, held in self._slots:
             if (now := holder.get(key)) is not held and not _is_gathered(held, now):
                 self.catalogue()
                 return
@@ -108,8 +155,8 @@ class Attached:
     def catalogue(self) -> Catalogue:
         """List the model's parameters as they are now. Those with priors may have moved, but must be there."""
         catalogue = Catalogue(self.model)
-        gathered = {id(held) for holder, key, held in self.slots if _is_gathered(held, holder.get(key))}
-        for term in self.terms:
+        gathered = {id(held) for holder, key, held in self._slots if _is_gathered(held, holder.get(key))}
+        for term in self:
             if id(term.param) not in catalogue.entries and id(term.param) not in gathered:
                 for entry in catalogue.entries.values():
                     if entry.param.requires_grad:
@@ -119,7 +166,7 @@ class Attached:
                     "weight_norm, to_empty and load_state_dict(assign=True). Attach after that step."
                 )
         if not gathered:
-            self.slots = catalogue.slots
+            self._slots = catalogue.slots
         return catalogue
 
 

@@ -76,5 +76,6 @@ def _prior(entry: PriorConfig) -> torchprior.Prior:
 
 
 def strengths_of(priors: torchprior.Priors | None) -> dict[str, dict[str, Any]]:
-    """Return each parameter's prior as it now stands, in the fields of a saved state."""
-    return {} if priors is None else priors.state_dict()["parameters"]
+    """Return the ``kind``, ``strength``, ``loc`` and ``l2`` of each parameter's prior, as it now stands."""
+    saved = {} if priors is None else priors.state_dict()["parameters"]
+    return {name: {"kind": own["prior"][0], "loc": 0.0, "l2": None} | own["settings"][0] for name, own in saved.items()}

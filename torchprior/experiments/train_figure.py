@@ -17,7 +17,9 @@ MOST_PRIORS = 3  # panels
 def draw(run: Run) -> Figure:
     priors: dict[tuple, list[str]] = {}
     for name, saved in building.strengths_of(run.priors).items():
-        priors.setdefault(tuple(saved[key] for key in ("loc", "l1", "l2", "dim")), []).append(name)
+        kind, _, dim = saved["kind"].removesuffix(")").partition("(dim=")
+        strengths = (None, saved["strength"]) if kind == "GaussianPrior" else (saved["strength"], saved["l2"])
+        priors.setdefault((saved["loc"], *strengths, int(dim) if dim else None), []).append(name)
     shown = list(priors.items())[:MOST_PRIORS] or [((0.0, None, None, None), list(run.model.state_dict()))]
     panels = 1 + len(shown) + (run.tuner is not None)
     figure = Figure((4.6 * panels, 3.8), dpi=120, layout="constrained")
@@ -63,7 +65,7 @@ def _weights(ax: Axes, run: Run, names: list[str], loc: float, l1: Any, l2: Any,
     else:
         ax.margins(y=0.3)
     title = ", ".join(names[:2]) + (", ..." if len(names) > 2 else "")
-    title += f": {(values.float() == loc).double().mean():.1%} zeros" if l1 else ""
+    title += f": {(values.float() == loc).double().mean():.1%} zeros" if l1 is not None else ""
     ax.set(xlabel="norm of a group" if groups else "weight", ylabel="density", title=title)
     ax.legend()
 

@@ -11,13 +11,12 @@ from torchprior.kernels.eager import EagerBatch
 from torchprior.kernels.table import variant
 
 
-def back_end(item: Operands) -> type[Batch]:
+def back_end(w: Tensor, item: Operands) -> type[Batch]:
     """Choose Numba where it applies, and torch ops elsewhere. Triton, untried on a GPU, must be asked for."""
     choice = os.environ.get("TORCHPRIOR_BACKEND", "")
     if choice not in ("", "eager", "triton"):
         raise ValueError(f"TORCHPRIOR_BACKEND may be 'eager', 'triton' or unset, got {choice!r}.")
-    w = item.weight
-    if choice == "eager" or item.log_prob or type(w) is not Tensor or w.numel() == 0 or not is_dense(w):
+    if choice == "eager" or type(w) is not Tensor or w.numel() == 0 or not is_dense(w):
         return EagerBatch
     if choice == "triton":
         if item.dim is not None or not (w.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
@@ -32,7 +31,6 @@ def back_end(item: Operands) -> type[Batch]:
     return EagerBatch
 
 
-def batch_key(item: Operands) -> Hashable:
+def batch_key(w: Tensor, item: Operands) -> Hashable:
     """Tensors with equal keys can share a batch."""
-    kind = (item.l1 is None, item.l2 is None, item.dim is None, item.log_prob)
-    return back_end(item), item.weight.device, item.weight.dtype, kind, variant(item)
+    return back_end(w, item), w.device, w.dtype, item.memory is None, item.dim is None, variant(w, item)

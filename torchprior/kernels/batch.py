@@ -1,7 +1,7 @@
 """What a back end is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -29,21 +29,21 @@ class Memory(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """One tensor and its prior. Tensors broadcast to the weights; with a ``dim``, ``l1`` is per group."""
+    """All that a kernel knows of a prior. Tensors broadcast to the weights; with a ``dim``, they are per group."""
 
-    weight: Tensor
-    loc: float | Tensor
-    l1: float | Tensor | None
-    l2: float | Tensor | None
-    dim: int | None
-    memory: Memory | None = None
-    log_prob: Callable[[Tensor], Tensor] | None = None  # elementwise; the penalty is then -l2 times this
+    loc: float | Tensor = 0.0
+    l1: float | Tensor = 0.0
+    l2: float | Tensor = 0.0
+    dim: int | None = None
+    memory: Memory | None = None  # in the steps of a sparse prior
+    held: Tensor | None = None  # true where a step must leave the weights at loc
 
 
 class Call(NamedTuple):
     """What changes from one call to the next."""
 
-    gains: tuple[float, float]  # factors on l1 and on l2
+    weights: Sequence[Tensor]  # where and as they were when the batch was made
+    multiplier: float
     grads: Sequence[Tensor | None] = ()  # laid out as the weights are; None leaves a tensor alone
     pointers: Sequence[int] = ()  # their addresses, or 0
     scale: float | Tensor = 1.0
@@ -52,24 +52,23 @@ class Call(NamedTuple):
 
 
 class Batch(ABC):
-    """Tensors of one device, dtype and kind of prior, prepared so that each call covers them all."""
+    """Tensors of one device, dtype and kind of prior, prepared so that each call covers them all.
 
-    def __init__(self, items: Sequence[Operands]) -> None:
+    It does not keep the weights, whose memory must be freed when the model moves.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         self.items = items
-        self.weights = [item.weight for item in items]
-        self.sparse = items[0].l1 is not None
-        self.grouped = items[0].dim is not None
-        self.device = items[0].weight.device
-        self.dtype = items[0].weight.dtype
-        self.wide = wide_dtype(self.dtype)
+        self.sparse, self.grouped = items[0].memory is not None, items[0].dim is not None
+        self.device, self.dtype, self.wide = weights[0].device, weights[0].dtype, wide_dtype(weights[0].dtype)
 
     def is_in_place(self) -> bool:
         """Say whether the priors' own tensors are where they were. Sending one to another process moves it."""
         return True
 
-    def new_gradients(self) -> list[Tensor]:
+    def new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Return a tensor like each weight, which nothing else is using."""
-        return list(map(torch.empty_like, self.weights))
+        return list(map(torch.empty_like, weights))
 
     @abstractmethod
     def run(self, op: Op, call: Call) -> float | Tensor:

@@ -1,7 +1,7 @@
 """The loops that Numba compiles around the rules.
 
 A job is the address of the int64s (next ticket, tickets, rows, table, numbers, a gradient per row). ``numbers``
-addresses the float64s (l1 gain, l2 gain, scale, a result per ticket). Each thread takes tickets until none are
+addresses the float64s (multiplier, scale, a result per ticket). Each thread takes tickets until none are
 left, and ticket ``t`` is the ``t``-th part of every large tensor: the part that torch gives thread ``t`` too.
 """
 
@@ -15,7 +15,7 @@ from numba.extending import intrinsic, overload, register_jitable
 
 from torchprior.kernels import rules
 from torchprior.kernels.batch import Op
-from torchprior.kernels.table import AGE, COLUMNS, GROUPS, INNER, L1, L2, LOC, PEAK, PULL, SIDE, SIZE, WEIGHT
+from torchprior.kernels.table import AGE, COLUMNS, GROUPS, HELD, INNER, L1, L2, LOC, PEAK, PULL, SIDE, SIZE, WEIGHT
 
 SMALL = 4096  # A smaller tensor goes to one thread.
 TILE = 1024  # Columns whose sums are gathered in one sweep down a matrix.
@@ -74,14 +74,14 @@ def part(job: Any, ticket: int, index: int, size: int, units: int) -> tuple[int,
     return units * ticket // job[1], units * (ticket + 1) // job[1]
 
 
-def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: bool) -> Any:
+def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: bool, masked: bool) -> Any:
     # Numba drops the branches that a closure's booleans rule out, before it compiles.
     value, slope, decay, steer, settle = (op == each for each in Op)
 
     def kernel(address: int) -> None:
         job = at(address, np.int64)
         numbers = at(job[4], np.float64)
-        gain1, gain2, scale = real(numbers[0]), real(numbers[1]), real(numbers[2])
+        multiplier, scale = real(numbers[0]), real(numbers[1])
         for _ in range(job[1]):
             ticket, total = take_ticket(job), 0.0
             if ticket >= job[1]:
@@ -92,7 +92,7 @@ def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: boo
                     continue
                 w, pull, side = at(row[WEIGHT], real), at(row[PULL], real), at(row[SIDE], np.int8)
                 locs, l1s, l2s = at(row[LOC], real), at(row[L1], real), at(row[L2], real)
-                loc, l1, l2 = locs[0], gain1 * l1s[0], gain2 * l2s[0]
+                loc, l1, l2 = locs[0], multiplier * l1s[0], multiplier * l2s[0]
                 if not value:
                     grad = at(job[5 + index], real)
                 if steer:
@@ -104,9 +104,9 @@ def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: boo
                     if many_loc:
                         loc = locs[i]
                     if many_l1:
-                        l1 = gain1 * l1s[i]
+                        l1 = multiplier * l1s[i]
                     if many_l2:
-                        l2 = gain2 * l2s[i]
+                        l2 = multiplier * l2s[i]
                     d = w[i] - loc
                     if value:
                         total = plus(total, rules.value(d, l1, l2 * real(0.5)))
@@ -117,15 +117,16 @@ def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: boo
                     if steer:
                         smooth = rules.decay(grad[i], d, l2, scale)
                         pull[i] = mean = rules.average(pull[i], smooth, share, scale)
-                        grad[i], side[i] = rules.steer(smooth, d, mean, l1, scale)
+                        held = masked and at(row[HELD], np.int8)[i] != 0
+                        grad[i], side[i] = rules.steer(smooth, d, mean, l1, scale, held)
                     if settle:
                         w[i] = rules.settle(w[i], loc, real(side[i]))
-            numbers[3 + ticket] = total
+            numbers[2 + ticket] = total
 
     return kernel
 
 
-def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
+def over_groups(op: Op, real: Any, many_l1: bool, masked: bool, tiled: bool) -> Any:
     """Sweep groups twice while they are in the cache: for their sums, then to apply what follows from those.
 
     Memory is (outer, groups, inner). Where ``inner`` is short, neighbouring groups are swept as one tile, with
@@ -136,9 +137,9 @@ def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
     def kernel(address: int) -> None:
         job = at(address, np.int64)
         numbers = at(job[4], np.float64)
-        gain, scale, zero = real(numbers[0]), real(numbers[2]), real(0)
+        multiplier, scale, zero = real(numbers[0]), real(numbers[1]), real(0)
         if tiled:
-            x, y, z = scratch(real), scratch(real), scratch(real)
+            x, y, z, free = scratch(real), scratch(real), scratch(real), scratch(real)
         for _ in range(job[1]):
             ticket, total = take_ticket(job), 0.0
             if ticket >= job[1]:
@@ -160,7 +161,7 @@ def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
                 step = TILE // inner if tiled else 1
                 for start in range(first, stop, step):
                     count = step if step < stop - start else stop - start
-                    own = pulled = out = back = code = zero
+                    own = pulled = out = back = code = keep = zero
                     if tiled:
                         for j in range(count * inner):
                             x[j] = y[j] = 0
@@ -181,7 +182,8 @@ def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
                             own = pulled = zero
                             for j in range(k * inner, (k + 1) * inner):
                                 own, pulled = own + x[j], pulled + y[j]
-                        l1 = gain * at(row[L1], real)[start + k if many_l1 else 0]
+                        l1 = multiplier * at(row[L1], real)[start + k if many_l1 else 0]
+                        keep = real(not (masked and at(row[HELD], np.int8)[start + k] != 0))
                         if value:
                             total += l1 * math.sqrt(own)
                         if slope:
@@ -191,22 +193,24 @@ def over_groups(op: Op, real: Any, many_l1: bool, tiled: bool) -> Any:
                                 math.sqrt(own), math.sqrt(pulled), peak[start + k], l1, root
                             )
                         if settle:
-                            out = real(rules.group_crossed(own, l1))
+                            out = real(rules.group_crossed(own, l1, keep))
                             writes |= out > 0
                         if tiled:
                             for j in range(k * inner, (k + 1) * inner):
-                                x[j], y[j], z[j] = out, back, code
+                                x[j], y[j], z[j], free[j] = out, back, code, keep
                     for line in range(start * inner, size if writes else 0, groups * inner):
                         for j in range(count * inner):
                             i = line + j
                             if tiled:
-                                out, back, code = x[j], y[j], z[j]
+                                out, back, code, keep = x[j], y[j], z[j], free[j]
                             if slope:
                                 grad[i] = out * w[i]
                             if steer:
-                                grad[i], side[i] = rules.group_steer(grad[i], w[i], pull[i], out, back, code, scale)
+                                grad[i], side[i] = rules.group_steer(
+                                    grad[i], w[i], pull[i], out, back, code, keep, scale
+                                )
                             if settle:
                                 w[i] = select(out > 0, 0, w[i])
-            numbers[3 + ticket] = total
+            numbers[2 + ticket] = total
 
     return kernel

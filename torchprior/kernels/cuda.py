@@ -59,7 +59,7 @@ column = _for_triton(table)
 def _kernel(  # type: ignore[no-untyped-def]
     rows, blocks, grads, numbers, results,
     OP: tl.constexpr, REAL: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
-    MANY_LOC: tl.constexpr, MANY_L1: tl.constexpr, MANY_L2: tl.constexpr, SPACING: tl.constexpr,
+    MANY_LOC: tl.constexpr, MANY_L1: tl.constexpr, MANY_L2: tl.constexpr, MASKED: tl.constexpr, SPACING: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     index, start = tl.load(blocks + 2 * program), tl.load(blocks + 2 * program + 1)
@@ -69,8 +69,8 @@ def _kernel(  # type: ignore[no-untyped-def]
     if OP != "VALUE":
         address = tl.load(grads + index)
         grad_at = address.to(tl.pointer_type(REAL)) + i
-        scale = tl.load(numbers + 2)
-        active = (address != 0) & (tl.load(numbers + 3) == 0)
+        scale = tl.load(numbers + 1)
+        active = (address != 0) & (tl.load(numbers + 2) == 0)
         live = live & active
     w_at = _pointer(row + column.WEIGHT, REAL) + i
     w = tl.load(w_at, live, other=0).to(WIDE)
@@ -83,7 +83,7 @@ def _kernel(  # type: ignore[no-untyped-def]
     else:
         d = w - loc
         l1 = tl.load(numbers) * _operand(row + column.L1, WIDE, i, live, MANY_L1)
-        l2 = tl.load(numbers + 1) * _operand(row + column.L2, WIDE, i, live, MANY_L2)
+        l2 = tl.load(numbers) * _operand(row + column.L2, WIDE, i, live, MANY_L2)
         if OP == "VALUE":
             tl.store(results + program, tl.sum(tl.where(live, rules.value(d, l1, l2 / 2), 0)))
         elif OP == "SLOPE":
@@ -95,10 +95,11 @@ def _kernel(  # type: ignore[no-untyped-def]
                 share = rules.rate(tl.load(_pointer(row + column.AGE, WIDE)))
                 pull = rules.average(tl.load(pull_at, live, other=0), grad, share, scale)
                 tl.store(pull_at, pull, live)
-                grad, side = rules.steer(grad, d, pull, l1, scale)
+                held = _operand(row + column.HELD, tl.int8, i, live, MASKED) != 0
+                grad, side = rules.steer(grad, d, pull, l1, scale, held)
                 tl.store(_pointer(row + column.SIDE, tl.int8) + i, side, live)
             if SPACING:
-                grad = rules.dithered(grad, (tl.load(numbers + 4) * SPACING).to(tl.int32), SPACING)
+                grad = rules.dithered(grad, (tl.load(numbers + 3) * SPACING).to(tl.int32), SPACING)
             tl.store(grad_at, grad, live)
 
 
@@ -116,9 +117,9 @@ def _operand(cell, KIND: tl.constexpr, i, live, MANY: tl.constexpr):  # type: ig
 
 
 class TritonBatch(table.TableBatch):
-    def __init__(self, items: Sequence[Operands]) -> None:
-        super().__init__(items)
-        blocks = [(row, start) for row, w in enumerate(self.weights) for start in range(0, w.numel(), BLOCK)]
+    def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
+        super().__init__(weights, items)
+        blocks = [(row, start) for row, w in enumerate(weights) for start in range(0, w.numel(), BLOCK)]
         self._blocks = torch.tensor(blocks, dtype=torch.int64, device=self.device)
         self._sent: dict[torch.dtype, tuple[list, Tensor]] = {}
 
@@ -132,8 +133,8 @@ class TritonBatch(table.TableBatch):
     def _launch(self, op: Op, call: Call) -> float | Tensor:
         spacing = 0 if call.dither is None else SPACING.get(self.dtype, 0)
         scale, dither = call.scale if isinstance(call.scale, float) else 0.0, call.dither if spacing else 0.0
-        numbers = self._send([*call.gains, scale, 0.0, dither], self.wide)
-        for position, value in ((2, call.scale), (3, call.skip)):
+        numbers = self._send([call.multiplier, scale, 0.0, dither], self.wide)
+        for position, value in ((1, call.scale), (2, call.skip)):
             if isinstance(value, Tensor):
                 numbers = numbers.clone()
                 numbers[position].copy_(value.reshape(()))
@@ -142,6 +143,6 @@ class TritonBatch(table.TableBatch):
         with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
             _kernel[(len(self._blocks),)](
                 *(self.table, self._blocks, grads, numbers, results),
-                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.variant[:3], spacing),
+                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.variant[:4], spacing),
             )
         return results.sum() if op == Op.VALUE else 0.0

@@ -27,31 +27,30 @@ class Piece(NamedTuple):
 
 
 class EagerBatch(Batch):
-    def __init__(self, items: Sequence[Operands]) -> None:
-        super().__init__(items)
+    def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
+        super().__init__(weights, items)
         self._numbers: dict[tuple[float, torch.dtype], Tensor] = {}
         self._lengths: dict[tuple[int, ...], Tensor] = {}
         # A value that all tensors share stays 0-dim, and is not gathered.
         self._shared = {
             name: self._number(values[0], name).to(self.wide)
-            for name in ("loc", "l1", "l2")
+            for name in ("loc", "l1", "l2", "held")
             for values in [[getattr(item, name) for item in items]]
             if not any(isinstance(value, Tensor) for value in values) and len(set(values)) == 1
         }
-        self.log_prob = items[0].log_prob
-        self._plain = not self.log_prob and all(
+        self._plain = all(
             isinstance(item.loc, float) and item.loc == 0 and isinstance(item.l2, float) for item in items
         )
         limit = BUCKET.get(self.device.type, BUCKET["other"])
         self._buckets: list[list[Piece]] = []
         filled = limit
         for row, item in enumerate(items):
-            for piece in self._pieces(row, item, limit):
+            for piece in self._pieces(row, weights[row], item, limit):
                 if filled >= limit:
                     self._buckets.append([])
                     filled = 0
                 self._buckets[-1].append(piece)
-                filled += piece.views["w"].numel()
+                filled += piece.cut(weights[row]).numel()
 
     def _number(self, value: float | None, name: str) -> Tensor:
         key = (value or 0.0, self.dtype if name == "loc" else self.wide)
@@ -59,11 +58,10 @@ class EagerBatch(Batch):
             self._numbers[key] = torch.full((), key[0], dtype=key[1], device=self.device)
         return self._numbers[key]
 
-    def _pieces(self, row: int, item: Operands, limit: int) -> Iterator[Piece]:
-        w = item.weight
+    def _pieces(self, row: int, w: Tensor, item: Operands, limit: int) -> Iterator[Piece]:
         if w.numel() == 0:
             return
-        whole = {"w": w}
+        whole = {} if item.held is None else {"held": item.held}
         for name in {"loc", "l1", "l2"} - self._shared.keys():
             value = getattr(item, name)
             whole[name] = (value if isinstance(value, Tensor) else self._number(value, name)).expand_as(w)
@@ -90,7 +88,7 @@ class EagerBatch(Batch):
     def run(self, op: Op, call: Call) -> float | Tensor:
         exact = call.dither is None or self.dtype not in SPACING
         if op == Op.DECAY and self._plain and exact and isinstance(call.scale, float):
-            self._add_weights(call.grads, call.scale * call.gains[1])
+            self._add_weights(call, call.scale * call.multiplier)
             return 0.0
         scale = torch.as_tensor(call.scale, dtype=self.wide)
         scale = scale.to(self.device) if isinstance(call.scale, Tensor) else scale
@@ -101,8 +99,7 @@ class EagerBatch(Batch):
                 pieces = [piece for piece in pieces if call.grads[piece.row] is not None]
             if pieces:
                 bucket = _Bucket(self, pieces, call, skip)
-                rule = bucket.density if self.log_prob else bucket.groups if self.grouped else bucket.elements
-                total += rule(op, scale)
+                total += (bucket.groups if self.grouped else bucket.elements)(op, scale)
         if op == Op.SETTLE:
             pairs = zip(self.items, call.grads, strict=True)
             ages = [item.memory.age for item, grad in pairs if item.memory and grad is not None]
@@ -110,13 +107,13 @@ class EagerBatch(Batch):
                 _scatter(ages, rules.older(_flatten_dense_tensors(ages)), skip)
         return total
 
-    def _add_weights(self, grads: Sequence[Tensor | None], factor: float) -> None:
+    def _add_weights(self, call: Call, factor: float) -> None:
         """Do what ``weight_decay`` does, with no temporary."""
         alike: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for item, grad in zip(self.items, grads, strict=True):
+        for item, w, grad in zip(self.items, call.weights, call.grads, strict=True):
             if grad is not None and item.l2:
                 alike[item.l2][0].append(grad)
-                alike[item.l2][1].append(item.weight)
+                alike[item.l2][1].append(w)
         for l2, (found, weights) in alike.items():
             torch._foreach_add_(found, weights, alpha=factor * l2)
 
@@ -128,8 +125,9 @@ class _Bucket:
         self.batch, self.pieces, self.call, self.skip = batch, pieces, call, skip
 
     def views(self, name: str) -> list[Tensor]:
-        if name == "grad":
-            return [piece.cut(self.call.grads[piece.row]) for piece in self.pieces]  # type: ignore[arg-type]
+        if name in ("grad", "w"):
+            given = self.call.weights if name == "w" else self.call.grads
+            return [piece.cut(given[piece.row]) for piece in self.pieces]  # type: ignore[arg-type]
         return [piece.views[name] for piece in self.pieces]
 
     def __getitem__(self, name: str) -> Tensor:
@@ -167,37 +165,27 @@ class _Bucket:
         if op == Op.SETTLE:
             self["w"] = rules.settle(w, loc, self["side"])
             return 0.0
-        d, l1, l2 = w - loc, self["l1"] * self.call.gains[0], self["l2"] * self.call.gains[1]
+        d, l1, l2 = w - loc, self["l1"] * self.call.multiplier, self["l2"] * self.call.multiplier
         if op == Op.VALUE:
             return rules.value(d, l1, l2 / 2).sum()
         if op == Op.SLOPE:
             self["grad"] = scale * rules.slope(d, l1, l2)
             return 0.0
-        grad = self["grad"]
-        if self.batch.items[0].l2 is not None:
-            grad = rules.decay(grad, d, l2, scale)
+        grad = rules.decay(self["grad"], d, l2, scale)
         if op == Op.STEER:
-            grad, self["side"] = rules.steer(grad, d, self.pull(grad, scale), l1, scale)
+            grad, self["side"] = rules.steer(grad, d, self.pull(grad, scale), l1, scale, self["held"] != 0)
         self["grad"] = grad
         return 0.0
 
-    def density(self, op: Op, scale: Tensor) -> float:
-        assert op == Op.DECAY and self.batch.log_prob is not None
-        w, factor = self["w"].detach().requires_grad_(), -self.call.gains[1] * scale * self["l2"]
-        with torch.enable_grad():
-            (slope,) = torch.autograd.grad(self.batch.log_prob(w), w, factor.expand_as(w))
-        self["grad"] = self["grad"] + slope
-        return 0.0
-
     def groups(self, op: Op, scale: Tensor) -> float | Tensor:
-        w, l1, shapes = self["w"], self["l1"] * self.call.gains[0], self.views("w")
+        w, l1, shapes = self["w"], self["l1"] * self.call.multiplier, self.views("w")
         sizes = [size for view in shapes for size in [view.numel() // len(view)] * len(view)]
 
         def sums(x: Tensor) -> Tensor:
             return torch.cat([part.flatten(1).sum(1) for part in _unflatten_dense_tensors(x, shapes)])
 
         if op == Op.SETTLE:
-            crossed = rules.group_crossed(sums(w * self["side"]), l1)
+            crossed = rules.group_crossed(sums(w * self["side"]), l1, 1 - self["held"])
             self["w"] = w.masked_fill(self.spread(crossed, sizes), 0)
             return 0.0
         norm = sums(w * w).sqrt()
@@ -210,8 +198,8 @@ class _Bucket:
         pull = self.pull(grad, scale)
         root = self.lengths(sizes).to(w.dtype).sqrt()
         *factors, self["peak"] = rules.group_factors(norm, sums(pull * pull).sqrt(), self["peak"], l1, root)
-        out, back, code = (self.spread(factor, sizes) for factor in factors)
-        self["grad"], self["side"] = rules.group_steer(grad, w, pull, out, back, code, scale)
+        out, back, code, keep = (self.spread(f, sizes) for f in (*factors, (1 - self["held"]).expand_as(norm)))
+        self["grad"], self["side"] = rules.group_steer(grad, w, pull, out, back, code, keep, scale)
         return 0.0
 
 

@@ -1,6 +1,6 @@
 """Every rule, written once as a function of numbers. Numba, Triton and torch each run this same source.
 
-So the rules use only arithmetic, comparisons, ``&``, ``abs``, each other, and the first three functions, which
+So the rules use only arithmetic, comparisons, ``&``, ``|``, ``abs``, each other, and the first three functions, which
 each back end replaces. They keep float literals out of the hot arithmetic, where Numba would widen them.
 
 Shared arguments: ``l1`` and ``l2`` are strengths, and ``scale`` is the factor by which ``grad`` differs from
@@ -69,11 +69,12 @@ def average(pull: Number, grad: Number, share: Number, scale: Number) -> Number:
     return where(abs(new) < INF, new, pull)
 
 
-def steer(grad: Number, d: Number, pull: Number, l1: Number, scale: Number) -> Number:
+def steer(grad: Number, d: Number, pull: Number, l1: Number, scale: Number, held: Number) -> Number:
     """Add the subgradient of ``l1 * abs(d)``, and note the side of ``loc`` on which the weight may end."""
     push = where(d > 0, l1, where(d < 0, -l1, clamp(pull, l1)))
     side = where(push >= l1, 1, where(push <= -l1, -1, 0))
-    return where(l1 > 0, grad + scale * push, grad), where(l1 > 0, side, FREE)
+    pushed = where(l1 > 0, grad + scale * push, grad)
+    return where(held, grad - grad, pushed), where(held, 0, where(l1 > 0, side, FREE))
 
 
 def crossed(along: Number) -> Number:
@@ -93,26 +94,26 @@ def group_slope(norm: Number, l1: Number) -> Number:
 def group_factors(norm: Number, pull: Number, peak: Number, l1: Number, root: Number) -> Number:
     """Return a group's three factors for ``group_steer`` and its new peak, from the norms of weights and pull.
 
-    Noise keeps a large group circling zero without ever crossing it. So a group is also held once the data
+    Noise keeps a large group circling zero without ever crossing it. So a group is also captured once the data
     fall short of the prior and it has shrunk to a small share of its own peak. That share goes to 0 as the pull
     nears the strength, so no solution of the group lasso is disturbed. ``root`` is the root of the group's size.
     """
     peak = where((norm > peak) & (norm < INF), norm, peak)
-    held = (pull < l1) & (norm * l1 <= CAPTURE * peak * (l1 - pull))
+    captured = (pull < l1) & (norm * l1 <= CAPTURE * peak * (l1 - pull))
     back = where(norm > 0, 0, where(pull > l1, group_slope(pull, l1), 1))
     # The direction is stored in int8, with a root mean square of 32.
-    code = where(held, 0, group_slope(l1, 32 * root))
+    code = where(captured, 0, group_slope(l1, 32 * root))
     return group_slope(norm, l1), back, code, peak
 
 
 def group_steer(
-    grad: Number, w: Number, pull: Number, out: Number, back: Number, code: Number, scale: Number
+    grad: Number, w: Number, pull: Number, out: Number, back: Number, code: Number, keep: Number, scale: Number
 ) -> Number:
-    """Add a group's subgradient, and note its direction."""
+    """Add a group's subgradient, and note its direction. ``keep`` is 0 for a group that is held, else 1."""
     push = out * w + back * pull
-    side = code * push
-    return where(push != 0, grad + scale * push, grad), where(side > 127, 127, where(side > -127, side, -127))
+    side = keep * code * push
+    return keep * where(push != 0, grad + scale * push, grad), where(side > 127, 127, where(side > -127, side, -127))
 
 
-def group_crossed(along: Number, l1: Number) -> Number:
-    return crossed(along) & (l1 > 0)
+def group_crossed(along: Number, l1: Number, keep: Number) -> Number:
+    return crossed(along) & ((l1 > 0) | (keep == 0))

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchprior.core.term import Term
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.model import sharding
-from torchprior.optim import optimizers
+from torchprior.optim import densities, optimizers
 from torchprior.optim.hooks import Hooks
 from torchprior.optim.line_search import BoundPenalty
 from torchprior.optim.step import Stepper
@@ -25,11 +25,11 @@ class Binding:
     """The handle that ``bind`` returns. The priors act until :meth:`remove`, or the end of a ``with`` block."""
 
     def __init__(
-        self, priors: Any, attached: Attached, penalty: BoundPenalty, given: Sequence[Any], siblings: list["Binding"]
+        self, priors: Any, terms: Terms, penalty: BoundPenalty, given: Sequence[Any], siblings: list["Binding"]
     ) -> None:
         if not given:
             raise TypeError("bind needs at least one optimizer.")
-        self._attached, self._penalty, self._siblings = attached, penalty, siblings
+        self._terms, self._penalty, self._siblings = terms, penalty, siblings
         layers = [optimizers.layers(optimizer) for optimizer in given]
         found = [each[-1] for each in layers]
         # The optimizers own this object through their hooks. Their state goes when the user drops them.
@@ -37,9 +37,10 @@ class Binding:
         self._seen: list[list[tuple]] = []
         self._steppers: list[list[Stepper]] = []
         self._unowned: list[Tensor] = []
-        self._revision = attached.revision
-        self._watches = [Watch(optimizer, priors, attached.model) for optimizer in found]
+        self._revision = terms.revision
+        self._watches = [Watch(optimizer, priors, terms.model) for optimizer in found]
         self._assign()
+        densities.refuse_trainable(terms)
         self._hooks = [Hooks(each, partial(self._current, i), penalty.evaluate) for i, each in enumerate(layers)]
         for optimizer in found:
             _BOUND.setdefault(optimizer, weakref.WeakSet()).add(self)
@@ -74,7 +75,7 @@ class Binding:
             raise RuntimeError("A CUDA graph would freeze a bound prior as it is now. Capture penalty() instead.")
         if (
             _outline(self._optimizers[index]()) != self._seen[index]
-            or self._revision != self._attached.revision
+            or self._revision != self._terms.revision
             or (self._unowned and any(param.requires_grad for param in self._unowned))
         ):
             self._assign()
@@ -82,31 +83,27 @@ class Binding:
 
     def _assign(self) -> None:
         """Give each term to the optimizer that holds its parameter. Runs again when groups or terms change."""
-        attached = self._attached
-        neighbours = {key: entry.param for key, entry in attached.catalogue().entries.items()}
-        terms = {id(term.param): term for term in attached.terms}
-        owned: set[int] = set()
-        shares: list[dict[tuple[bool, bool], list[Term]]] = []
-        for reference in self._optimizers:
-            shares.append({})
+        terms = self._terms
+        neighbours = {entry.param for entry in terms.catalogue().entries.values()}
+        owned: set[Tensor] = set()
+        shares: list[dict[tuple[bool, bool], list[Term]]] = [{} for _ in self._optimizers]
+        for reference, share in zip(self._optimizers, shares, strict=True):
             if (optimizer := reference()) is None:
                 continue
-            rivals = [other for other in _BOUND.get(optimizer, ()) if other is not self]
-            taken = {id(term.param) for other in rivals for term in other._attached.terms}
-            sparse = False
+            taken = {param for other in _BOUND.get(optimizer, ()) if other is not self for param in other._terms.of}
             for group in optimizer.param_groups:
-                neighbours |= {id(param): param for param in group["params"]}
-                for term in (terms[id(param)] for param in group["params"] if id(param) in terms):
-                    _refuse_doubling(term, optimizer, group, id(term.param) in taken, id(term.param) in owned)
-                    term.refuse_own_gradients()
-                    owned.add(id(term.param))
-                    shares[-1].setdefault((bool(group.get("maximize")), bool(group.get("fused"))), []).append(term)
-                    sparse |= term.sparse
-            optimizers.refuse_unsupported(optimizer, sparse)
-        unowned = [term for key, term in terms.items() if key not in owned]
-        if lost := [term.name for term in unowned if term.param.requires_grad]:
+                neighbours.update(group["params"])
+                for param in filter(terms.of.__contains__, group["params"]):
+                    _refuse_doubling(terms.of[param], optimizer, group, param in taken, param in owned)
+                    owned.add(param)
+                    share.setdefault((bool(group.get("maximize")), bool(group.get("fused"))), []).append(
+                        terms.of[param]
+                    )
+            optimizers.refuse_unsupported(optimizer, any(term.sparse for chosen in share.values() for term in chosen))
+        unowned = [param for param in terms.of if param not in owned]
+        if lost := [terms.of[param].name for param in unowned if param.requires_grad]:
             # DeepSpeed marks the parameters of which it keeps flat copies.
-            if any(hasattr(p, "_hp_mapping") or not isinstance(p, nn.Parameter) for p in neighbours.values()):
+            if any(hasattr(p, "_hp_mapping") or not isinstance(p, nn.Parameter) for p in neighbours):
                 raise ValueError(
                     f"The optimizer steps copies of the weights and not {lost[0]!r} itself, as under DeepSpeed ZeRO-1 "
                     "and ZeRO-2, so a bound prior cannot reach it. Add priors.penalty() to the loss, or use FSDP2."
@@ -115,12 +112,12 @@ class Binding:
                 f"{lost[0]!r} is trainable and has a prior, but is in none of the bound optimizers, so its prior "
                 "would be lost. Pass all optimizers to one bind(), freeze it, or leave it out with exclude=."
             )
-        near = list(neighbours.values())
-        self._steppers = [[Stepper(attached, part, near, *kind) for kind, part in share.items()] for share in shares]
+        near = list(neighbours)
+        self._steppers = [[Stepper(terms, part, near, *kind) for kind, part in share.items()] for share in shares]
         for watch, share in zip(self._watches, shares, strict=True):
             watch.names = {term.name for part in share.values() for term in part}
         self._seen = [_outline(reference()) for reference in self._optimizers]
-        self._unowned, self._revision = [term.param for term in unowned], attached.revision
+        self._unowned, self._revision = unowned, terms.revision
 
 
 def _outline(optimizer: Optimizer | None) -> list[tuple]:
@@ -137,7 +134,7 @@ def _refuse_doubling(term: Term, optimizer: Optimizer, group: dict[str, Any], ta
         )
     if owned:
         raise ValueError(f"{term.name!r} is in the optimizers twice, so its prior would be too. Keep it in one.")
-    if group.get("weight_decay") and not (term.sparse and _is_zero(term.strengths.loc)):
+    if group.get("weight_decay") and not (term.sparse and _is_zero(term.sparse.loc)):
         raise ValueError(
             f"{term.name!r} has a prior, and this {kind} also decays it (weight_decay={group['weight_decay']}), "
             "so it would be regularised twice. Give the optimizer weight_decay=0 for these parameters."

@@ -1,7 +1,6 @@
 """Collects gradients in a form that is safe to change in place."""
 
 import ctypes
-import weakref
 from collections.abc import Sequence
 from operator import add, attrgetter, le
 
@@ -50,7 +49,7 @@ class Gradients:
         return grads, pointers
 
     def _conform(self, row: int, grad: Tensor) -> Tensor:
-        w, name = self.plan.weights[row], self.plan.terms[row].name
+        w, name = sharding.local(self.plan.params[row]), self.plan.terms[row].name
         if grad.layout != torch.strided:
             raise RuntimeError(
                 f"{name!r} has a sparse gradient, and a prior's is dense. "
@@ -75,12 +74,12 @@ class Mark:
 
     def __init__(self, param: Tensor) -> None:
         assert param.grad is not None
-        self._param, self._grad, self._version = param, weakref.ref(param.grad), param.grad._version
+        self._param, self._grad, self._version = param, id(param.grad), param.grad._version
         self._sample = _sample(param.grad)
 
     def is_unchanged(self) -> bool:
         grad = self._param.grad
-        if grad is None or grad is not self._grad() or grad._version != self._version:
+        if grad is None or id(grad) != self._grad or grad._version != self._version:
             return False
         return _as_bytes(_sample(grad)) == _as_bytes(self._sample)
 

@@ -85,6 +85,8 @@ class Hooks:
             )
         for stepper in self._applied:
             stepper.after([layer() for layer in self._layers])
+        for stepper in self._applied[:1]:
+            stepper.terms.count_step(stepper.chosen[0])
 
 
 def _open_steps(optimizer: Optimizer) -> int:

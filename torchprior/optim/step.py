@@ -6,67 +6,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior.core.plan import Plan
+from torchprior.core.plan import Job, Plan
 from torchprior.core.term import Term
-from torchprior.core.terms import Attached
-from torchprior.kernels.batch import Call, Op, narrowed
+from torchprior.core.terms import Terms
+from torchprior.kernels.batch import Call, Op
 from torchprior.model import sharding
-from torchprior.optim import rollback
+from torchprior.optim import densities, rollback
 from torchprior.optim.gradients import Gradients
 from torchprior.optim.optimizers import copies_of
-from torchprior.priors.values import widened
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 most evenly.
 
 
 class Stepper:
-    """Applies terms from like parameter groups. Their gradients may share memory with those of ``neighbours``."""
+    """Applies ``chosen``, from like parameter groups. Their gradients may share memory with the ``neighbours``'."""
 
     def __init__(
-        self, attached: Attached, terms: list[Term], neighbours: Sequence[Tensor], maximize: bool, fused: bool
+        self, terms: Terms, chosen: list[Term], neighbours: Sequence[Tensor], maximize: bool, fused: bool
     ) -> None:
-        self.attached, self.terms, self.neighbours = attached, terms, neighbours
+        self.terms, self.chosen, self.neighbours = terms, chosen, neighbours
         self.sign, self.fused = -1.0 if maximize else 1.0, fused
         self._gradients: Gradients | None = None
         self._pending: Call | None = None  # what before() did, for after()
 
-    def _replan(self) -> Gradients:
-        self.attached.check_model()
-        self._gradients = Gradients(Plan(self.attached, self.terms, stepping=True), self.neighbours)
+    def _planned(self) -> Gradients:
+        if self._gradients is None or not self._gradients.plan.is_current():
+            self.terms.check_model()
+            self._gradients = Gradients(Plan(self.terms, self.chosen, stepping=True), self.neighbours)
+            densities.refuse_trainable(self.chosen)
         return self._gradients
 
     def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
         """Add the priors' gradients, and return the parameters that they are for."""
-        gains, self._pending = self.attached.gains, None
-        if gains == (0, 0):
+        self._pending, step = None, self.terms.steps + 1
+        if not self.terms.multiplier and all(term.held is None for term in self.chosen):
             return []
-        gradients = self._gradients
-        if gradients is None or not gradients.plan.is_current():
-            gradients = self._replan()
+        gradients = self._planned()
         plan, (grads, pointers) = gradients.plan, gradients.collect()
         if 0 in pointers:  # A parameter that has been replaced gets no more gradients.
-            self.attached.check_model()
+            self.terms.check_model()
         scale = self.sign if grad_scale is None else self.sign * grad_scale.reshape(())
         # A fused optimizer adds weight_decay in float32. We must round to the gradient's dtype, and in half
         # precision rounding to the nearest would lose a weak prior. A threshold that moves each step keeps it.
-        self.attached.steps += 1
-        dither = self.attached.steps * _GOLDEN % 1 if self.fused else None
-        for batch, rows, _ in plan.batches:
-            call = Call(gains, grads[rows], pointers[rows], scale, skip, dither)
-            if batch.grouped and plan.terms[rows.start].version not in (None, batch.weights[0]._version):
-                for term in plan.terms[rows]:  # Something else than a step has written the weights.
-                    rollback.lower_peaks(term)
-            if batch.sparse and self.attached.steps % rollback.INTERVAL == 0:
-                pairs = [pair for pair in zip(plan.terms[rows], grads[rows], strict=True) if pair[1] is not None]
-                if pairs:
-                    rollback.restart_stale_averages(*zip(*pairs, strict=True), gains[0], scale)  # type: ignore
-            batch.run(Op.STEER if batch.sparse else Op.DECAY, call)
-            if batch.sparse:
-                self._pending = Call(gains, grads, pointers, scale, skip)
-        if len(grads) > plan.others.start and gains[1]:
-            for term, w, grad in zip(*(part[plan.others] for part in (plan.terms, plan.weights, grads)), strict=True):
-                if grad is not None:
-                    _add_density(term, w, grad.detach(), gains[1] * scale, dither)
+        dither = step * _GOLDEN % 1 if self.fused else None
+        call = Call(plan.weights(), self.terms.multiplier, grads, pointers, scale, skip, dither)
+        if plan.plain and call.multiplier:
+            densities.add_gradients(plan.plain, call)
+        for job in plan.jobs:
+            own = _share(call, job)
+            if job.batch.sparse:
+                self._pending = call
+                rollback.forget_divergence(plan, job, own, step)
+            job.batch.run(Op.STEER if job.batch.sparse else Op.DECAY, own)
         return plan.params
 
     def after(self, optimizers: Sequence[Any]) -> None:
@@ -75,19 +66,27 @@ class Stepper:
         if call is None or self._gradients is None:
             return
         plan = self._gradients.plan
-        gains, grads, pointers, _, skip, _ = call
         if not plan.is_in_place():  # The optimizer assigns to param.data.
-            row_of = {term: row for row, term in enumerate(plan.terms)}
-            plan = self._replan().plan
-            grads, pointers = ([column[row_of[term]] for term in plan.terms] for column in (grads, pointers))  # type: ignore[assignment]
-        for batch, rows, _ in plan.batches:
-            if batch.sparse:
-                batch.run(Op.SETTLE, Call(gains, grads[rows], pointers[rows], skip=skip))
-                plan.terms[rows.start].version = batch.weights[0]._version
-        stepped = next((param for param, grad in zip(plan.params, grads, strict=True) if grad is not None), None)
+            plan = self._planned().plan
+            call = call._replace(weights=plan.weights())
+        for job in plan.jobs:
+            if job.batch.sparse:
+                job.batch.run(Op.SETTLE, _share(call, job))
+                plan.terms[job.rows[0]].version = call.weights[job.rows[0]]._version
+        stepped = next((param for param, grad in zip(plan.params, call.grads, strict=True) if grad is not None), None)
         for optimizer in optimizers:
             if stepped is not None and copies_of(stepped, optimizer):
                 _settle_copies(plan.terms, optimizer)
+
+
+def _share(call: Call, job: Job) -> Call:
+    """Narrow a call on a whole plan to one of its jobs."""
+    if len(job.rows) == len(call.grads):
+        return call
+    weights, grads, pointers = (
+        [column[row] for row in job.rows] for column in (call.weights, call.grads, call.pointers)
+    )
+    return call._replace(weights=weights, grads=grads, pointers=pointers)  # type: ignore[arg-type]
 
 
 @torch.no_grad()
@@ -96,11 +95,3 @@ def _settle_copies(terms: Sequence[Term], optimizer: Any) -> None:
     for term in terms:
         for copy in map(sharding.local, copies_of(term.param, optimizer)) if term.sparse else ():
             copy.copy_(torch.where(term.distance() == 0, sharding.local(term.param), copy))
-
-
-def _add_density(term: Term, w: Tensor, grad: Tensor, scale: float | Tensor, dither: float | None) -> None:
-    with torch.enable_grad():
-        w = widened(w).detach().requires_grad_()
-        (slope,) = torch.autograd.grad(term.density(w), w)
-    factor = (scale.to(w.device) if isinstance(scale, Tensor) else scale) * (term.strengths.weight or 0)
-    grad.copy_(narrowed(grad - factor * slope, grad.dtype, dither))

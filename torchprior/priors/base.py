@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchprior.priors.parts import Density, Part
 from torchprior.priors.values import Setting, Value, describe, look_up, own, same
 
 
@@ -27,26 +28,25 @@ class Prior(ABC):
     def log_prob(self, w: Tensor) -> Tensor:
         """Return the normalised log-density of ``w``: one value per element, or per group."""
 
+    def _part(self, names: Sequence[str], unit: float | None) -> Part:
+        """Resolve for the parameter that answers to ``names``. ``unit`` is ``k / N``, where known."""
+        return Density(self, known(unit, f"{self!r} is a density", ""), name=names[0])
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
-class Strengths(NamedTuple):
-    """A prior on one parameter, in the units of the loss.
-
-    A built-in prior costs ``l1 * norm(d) + l2 / 2 * d**2``, where ``d = w - loc`` and the norm is over each
-    index of ``dim``, or each element. Any other prior costs ``-weight * log_prob(w)``.
-    """
-
-    loc: Value = 0.0
-    l1: Value | None = None
-    l2: Value | None = None
-    dim: int | None = None
-    weight: float | None = None
+def known(unit: float | None, cause: str, alternative: str) -> float:
+    if unit is None:
+        raise ValueError(
+            f"{cause}, so it needs dataset_size: the number of terms that the loss averages over on the whole "
+            f"training set. Pass dataset_size= to attach{alternative}."
+        )
+    return unit
 
 
 class BuiltinPrior(Prior):
-    """An immutable prior that :class:`Strengths` describes in full, so that kernels can apply it."""
+    """An immutable prior whose part the kernels can apply."""
 
     def __init_subclass__(cls) -> None:
         if "log_prob" in vars(cls):
@@ -55,25 +55,9 @@ class BuiltinPrior(Prior):
                 "Subclass torchprior.Prior instead."
             )
 
-    @abstractmethod
-    def _strengths(self, names: Sequence[str], unit: float | None) -> Strengths:
-        """Resolve for the parameter with these names. ``unit`` is ``k / N``, where known."""
-
-    @abstractmethod
-    def _log_prob(self, w: Tensor, rates: Strengths) -> Tensor:
-        """Return the log-density, given the strengths at a ``unit`` of 1."""
-
-    @abstractmethod
-    def _has_scale(self) -> bool: ...
-
     def log_prob(self, w: Tensor) -> Tensor:
         """Return the normalised log-density of ``w``: one value per element, or per group."""
-        if not self._has_scale():
-            raise ValueError(
-                f"{self!r} needs a scale for log_prob: a strength is a density only beside a data-set size. "
-                "Give scale=, or use attach(model, prior, dataset_size=...).log_prob()."
-            )
-        return self._log_prob(w, self._strengths((), 1.0))
+        return self._part((), 1.0).fitted("this tensor", w).log_prob(w, 1.0)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"{type(self).__name__} is immutable. Make a new one, or set priors.multiplier.")
@@ -94,7 +78,6 @@ class ScaledPrior(BuiltinPrior):
     scale: Setting | None
     strength: Setting | None
     loc: Setting
-    _POWER: ClassVar[int]  # strength = unit / scale ** _POWER
 
     def __init__(self, scale: Setting | None = None, *, strength: Setting | None = None, loc: Setting = 0.0) -> None:
         owner = type(self).__name__
@@ -109,29 +92,24 @@ class ScaledPrior(BuiltinPrior):
             loc=own(owner, "loc", loc),
         )
 
-    def _has_scale(self) -> bool:
-        return self.scale is not None
-
-    def _loc(self, names: Sequence[str]) -> Value:
-        return look_up(type(self).__name__, "loc", self.loc, names)
-
-    def _strength(self, names: Sequence[str], unit: float | None) -> Value:
+    def _resolved(self, names: Sequence[str], unit: float | None, power: int) -> tuple[Value, Value]:
+        """Return the strength, which is ``unit / scale**power``, and the loc. A bare tensor has no ``names``."""
         owner = type(self).__name__
-        if self.strength is not None:
-            return look_up(owner, "strength", self.strength, names)
-        if unit is None:
+        if self.scale is not None:
+            strength: Value = known(unit, f"{self!r} has a scale", ", or give strength= instead")
+            scale = look_up(owner, "scale", self.scale, names)
+            if isinstance(scale, Tensor):
+                scale = scale.to(torch.float32 if scale.is_mps else torch.float64)
+            for _ in range(power):  # A float's power raises where it overflows.
+                strength = strength / scale
+        elif names and self.strength is not None:
+            strength = look_up(owner, "strength", self.strength, names)
+        else:
             raise ValueError(
-                f"{self!r} has a scale, so it needs dataset_size: the number of terms that the loss averages "
-                "over on the whole training set. Pass dataset_size= to attach, or give strength= instead."
+                f"{self!r} needs a scale for log_prob: a strength is a density only beside a data-set size. "
+                "Give scale=, or use attach(model, prior, dataset_size=...).log_prob()."
             )
-        assert self.scale is not None
-        scale = look_up(owner, "scale", self.scale, names)
-        if isinstance(scale, Tensor):
-            scale = scale.to(torch.float32 if scale.is_mps else torch.float64)
-        strength: Value = unit
-        for _ in range(self._POWER):
-            strength = strength / scale
-        return strength
+        return strength, look_up(owner, "loc", self.loc, names)
 
     def __repr__(self) -> str:
         shown = {name: v for name, v in vars(self).items() if v is not None and not same({name: v}, {"loc": 0.0})}

@@ -1,4 +1,5 @@
 import copy
+from collections.abc import Sequence
 from typing import Any, final
 
 import torch
@@ -6,7 +7,8 @@ from torch import Tensor
 from torch.distributions import Distribution, Transform
 
 from torchprior.priors.base import Prior
-from torchprior.priors.values import outlasting, refuse_trainable
+from torchprior.priors.parts import Density, Part
+from torchprior.priors.values import broadcasts, outlasting, refuse_trainable
 
 
 @final
@@ -25,8 +27,25 @@ class DistributionPrior(Prior):
                 self._copies[key] = _converted(self.distribution, w, {})
         return self._copies[key].log_prob(w)
 
+    def _part(self, names: Sequence[str], unit: float | None) -> Part:
+        return DistributionDensity(self, super()._part(names, unit).strength, name=names[0])
+
     def __repr__(self) -> str:
         return type(self.distribution).__name__
+
+
+class DistributionDensity(Density):
+    def fitted(self, name: str, w: Tensor) -> Part:
+        event = self.prior.distribution.event_shape
+        if not broadcasts(self.prior.shape, w.shape) or event != w.shape[w.ndim - len(event) :]:
+            raise self.misfit(self.prior.shape, w)
+        return self
+
+    def reach(self, w: Tensor) -> int:
+        return len(self.prior.shape)
+
+    def identity(self) -> str:
+        return repr(self.prior)
 
 
 def _converted(value: Any, like: Tensor | None, seen: dict[int, Any]) -> Any:

@@ -1,14 +1,16 @@
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import final
 
 import torch
 from torch import Tensor
 
-from torchprior.priors.base import BuiltinPrior, Strengths
-from torchprior.priors.gaussian import GaussianPrior
-from torchprior.priors.laplace import LaplacePrior
-from torchprior.priors.values import describe, distance, same, tensor_like
+from torchprior.priors.base import BuiltinPrior
+from torchprior.priors.gaussian import GaussianPrior, Quadratic
+from torchprior.priors.laplace import Absolute, LaplacePrior
+from torchprior.priors.parts import Part
+from torchprior.priors.values import Value, describe, distance, same, tensor_like
 
 
 @final
@@ -43,18 +45,27 @@ class ElasticNetPrior(BuiltinPrior):
             )
         vars(self).update(laplace=laplace, gaussian=gaussian)
 
-    def _has_scale(self) -> bool:
-        return self.laplace._has_scale() and self.gaussian._has_scale()
+    def _part(self, names: Sequence[str], unit: float | None) -> Part:
+        return Elastic(self, *self.laplace._resolved(names, unit, 1), l2=self.gaussian._part(names, unit).strength)
 
-    def _strengths(self, names: Sequence[str], unit: float | None) -> Strengths:
-        return self.laplace._strengths(names, unit)._replace(l2=self.gaussian._strength(names, unit))
+    def __repr__(self) -> str:
+        return f"ElasticNetPrior({self.laplace!r}, {self.gaussian!r})"
 
-    def _log_prob(self, w: Tensor, rates: Strengths) -> Tensor:
-        d = distance(w, rates.loc)
-        rate, precision = tensor_like(rates.l1, d), tensor_like(rates.l2, d)
+
+@dataclass(frozen=True, eq=False)
+class Elastic(Absolute):
+    l2: Value = 0.0
+    SETTINGS = ("strength", "loc", "l2")
+
+    def value(self, w: Tensor) -> Tensor:
+        return super().value(w) + Quadratic(self.prior, self.l2, self.loc).value(w)
+
+    def log_prob(self, w: Tensor, unit: float) -> Tensor:
+        d = distance(w, self.loc)
+        rate, precision = tensor_like(self.strength / unit, d), tensor_like(self.l2 / unit, d)
         mass = (math.tau / precision).sqrt() * torch.special.erfcx(rate / (2 * precision).sqrt())
         mass = torch.where(precision > 0, mass, 2 / rate)
         return -mass.log() - rate * d.abs() - precision * d * d / 2
 
-    def __repr__(self) -> str:
-        return f"ElasticNetPrior({self.laplace!r}, {self.gaussian!r})"
+    def powers(self) -> list[tuple[Value, int]]:
+        return [(self.strength, 1), (self.l2, 2)]

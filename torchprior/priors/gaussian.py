@@ -4,8 +4,10 @@ from typing import final
 
 from torch import Tensor
 
-from torchprior.priors.base import ScaledPrior, Strengths
-from torchprior.priors.values import distance, tensor_like
+from torchprior.kernels.batch import Operands
+from torchprior.priors.base import ScaledPrior
+from torchprior.priors.parts import Part, Smooth
+from torchprior.priors.values import Value, distance, tensor_like
 
 
 @final
@@ -26,12 +28,22 @@ class GaussianPrior(ScaledPrior):
         tensor([-0.9189, -1.4189])
     """
 
-    _POWER = 2
+    def _part(self, names: Sequence[str], unit: float | None) -> Part:
+        return Quadratic(self, *self._resolved(names, unit, 2))
 
-    def _strengths(self, names: Sequence[str], unit: float | None) -> Strengths:
-        return Strengths(self._loc(names), l2=self._strength(names, unit))
 
-    def _log_prob(self, w: Tensor, rates: Strengths) -> Tensor:
-        d = distance(w, rates.loc)
-        precision = tensor_like(rates.l2, d)
+class Quadratic(Smooth):
+    def value(self, w: Tensor) -> Tensor:
+        d = distance(w, self.loc)
+        return (self.strength / 2 * d * d).sum()
+
+    def log_prob(self, w: Tensor, unit: float) -> Tensor:
+        d = distance(w, self.loc)
+        precision = tensor_like(self.strength / unit, d)
         return ((precision / math.tau).log() - precision * d * d) / 2
+
+    def powers(self) -> list[tuple[Value, int]]:
+        return [(self.strength, 2)]
+
+    def operands(self, w: Tensor) -> Operands:
+        return Operands(self.loc, l2=self.strength)

@@ -1,12 +1,16 @@
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import final
 
-import torch
 from torch import Tensor
 
-from torchprior.priors.base import ScaledPrior, Strengths
-from torchprior.priors.values import Setting, Value, broadcasts, tensor_like, widened
+from torchprior.kernels.batch import Operands
+from torchprior.priors.base import ScaledPrior
+from torchprior.priors.groups import Slices
+from torchprior.priors.laplace import Absolute
+from torchprior.priors.parts import Part
+from torchprior.priors.values import Setting, broadcasts, tensor_like, widened
 
 
 @final
@@ -24,12 +28,12 @@ class GroupLaplacePrior(ScaledPrior):
             parameter each element is a group.
 
     Example:
+        >>> import torch
         >>> GroupLaplacePrior(scale=1.0).log_prob(torch.tensor([[0.0, 0.0], [3.0, 4.0]]))
         tensor([-1.8379, -6.8379])
     """
 
     dim: int
-    _POWER = 1
 
     def __init__(self, scale: Setting | None = None, *, strength: Setting | None = None, dim: int = 0) -> None:
         super().__init__(scale, strength=strength)
@@ -37,48 +41,47 @@ class GroupLaplacePrior(ScaledPrior):
             raise TypeError(f"GroupLaplacePrior needs one whole number as its dim, got {dim!r}.")
         vars(self).update(dim=dim)
 
-    def _strengths(self, names: Sequence[str], unit: float | None) -> Strengths:
-        return Strengths(l1=self._strength(names, unit), dim=self.dim)
+    def _part(self, names: Sequence[str], unit: float | None) -> Part:
+        return GroupNorms(self, *self._resolved(names, unit, 1), Slices(self.dim))
 
-    def _log_prob(self, w: Tensor, rates: Strengths) -> Tensor:
-        assert rates.l1 is not None
-        w = widened(w)
-        rate = tensor_like(per_group(rates.l1, w.shape, self.dim, "this tensor"), w).flatten()
-        groups = rows(w, self.dim)
-        n = max(groups.shape[1], 1)
+
+class GroupNorms(Absolute):
+    groups: Slices
+    SETTINGS = ("strength",)
+
+    def log_prob(self, w: Tensor, unit: float) -> Tensor:
+        norms, n = self.groups.norms(widened(w)).flatten(), max(self.groups.size(w.shape), 1)
+        rate = tensor_like(self.strength / unit, norms).flatten()
         # At rate 1 the mass is the unit sphere's area times the integral of r**(n - 1) * exp(-r).
         log_mass = math.log(2) + n / 2 * math.log(math.pi) - math.lgamma(n / 2) + math.lgamma(n)
-        log_prob = n * rate.log() - log_mass - rate * torch.linalg.vector_norm(groups, dim=1)
+        log_prob = n * rate.log() - log_mass - rate * norms
         return log_prob if w.numel() else log_prob[:0]
 
+    def operands(self, w: Tensor) -> Operands:
+        # Groups of one element follow the plain rule.
+        return Operands(l1=self.strength, dim=self.groups.dim % w.ndim if self.groups.size(w.shape) > 1 else None)
 
-def rows(w: Tensor, dim: int) -> Tensor:
-    """Return ``w`` as a matrix with one row per group."""
-    return w.movedim(dim, 0).unsqueeze(-1).flatten(1)
-
-
-def group_shape(shape: Sequence[int], dim: int) -> list[int]:
-    """Return the shape that holds one value per group and broadcasts to ``shape``."""
-    return [size if axis == dim % len(shape) else 1 for axis, size in enumerate(shape)]
-
-
-def per_group(value: Value, shape: Sequence[int], dim: int, what: str) -> Value:
-    """Return ``value`` with one element per group, after checking that it and ``dim`` suit ``shape``."""
-    if not -len(shape) <= dim < len(shape):
+    def fitted(self, name: str, w: Tensor) -> Part:
+        """Keep one strength per group."""
+        strength, owner = self.strength, self.identity()
+        if not -w.ndim <= self.groups.dim < w.ndim:
+            raise ValueError(
+                f"{owner} does not fit {name}, of shape {tuple(w.shape)}. "
+                "Choose another dim, or leave such parameters out with on=WEIGHTS."
+            )
+        if not isinstance(strength, Tensor):
+            return self
+        wanted = self.groups.shape(w.shape)
+        if broadcasts(strength.shape, wanted):
+            return replace(self, strength=strength.expand(wanted))
+        if broadcasts(strength.shape, w.shape):
+            first = strength.expand(w.shape)[tuple(slice(size) for size in wanted)]
+            if (first == strength).all():
+                return replace(self, strength=first)
         raise ValueError(
-            f"GroupLaplacePrior(dim={dim}) does not fit {what}, of shape {tuple(shape)}. "
-            "Choose another dim, or leave such parameters out with on=WEIGHTS."
+            f"{owner} needs one scale or strength per group of {name}, got a tensor of "
+            f"shape {tuple(strength.shape)} that varies within groups. Reshape it to {tuple(wanted)}."
         )
-    if not isinstance(value, Tensor):
-        return value
-    wanted = group_shape(shape, dim)
-    if broadcasts(value.shape, wanted):
-        return value.expand(wanted)
-    if broadcasts(value.shape, shape):
-        first = value.expand(shape)[tuple(slice(size) for size in wanted)]
-        if (first == value).all():
-            return first
-    raise ValueError(
-        f"GroupLaplacePrior(dim={dim}) needs one scale or strength per group of {what}, got a tensor of "
-        f"shape {tuple(value.shape)} that varies within groups. Reshape it to {tuple(wanted)}."
-    )
+
+    def identity(self) -> str:
+        return f"GroupLaplacePrior(dim={self.groups.dim})"

@@ -3,8 +3,10 @@ from typing import final
 
 from torch import Tensor
 
-from torchprior.priors.base import ScaledPrior, Strengths
-from torchprior.priors.values import distance, tensor_like
+from torchprior.kernels.batch import Operands
+from torchprior.priors.base import ScaledPrior
+from torchprior.priors.parts import Part, Sparse
+from torchprior.priors.values import Value, distance, tensor_like
 
 
 @final
@@ -24,12 +26,21 @@ class LaplacePrior(ScaledPrior):
         tensor([-2.])
     """
 
-    _POWER = 1
+    def _part(self, names: Sequence[str], unit: float | None) -> Part:
+        return Absolute(self, *self._resolved(names, unit, 1))
 
-    def _strengths(self, names: Sequence[str], unit: float | None) -> Strengths:
-        return Strengths(self._loc(names), l1=self._strength(names, unit))
 
-    def _log_prob(self, w: Tensor, rates: Strengths) -> Tensor:
-        d = distance(w, rates.loc)
-        rate = tensor_like(rates.l1, d)
+class Absolute(Sparse):
+    def value(self, w: Tensor) -> Tensor:
+        return (self.strength * self.groups.norms(distance(w, self.loc))).sum()
+
+    def log_prob(self, w: Tensor, unit: float) -> Tensor:
+        d = distance(w, self.loc)
+        rate = tensor_like(self.strength / unit, d)
         return (rate / 2).log() - rate * d.abs()
+
+    def powers(self) -> list[tuple[Value, int]]:
+        return [(self.strength, 1)]
+
+    def operands(self, w: Tensor) -> Operands:
+        return Operands(self.loc, self.strength, self.curvature())

@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from torchprior.core.term import Term
-from torchprior.priors.group_laplace import rows
 
 
 def sizes_of(term: Term, values: Tensor) -> Tensor:
     """Return the magnitude of each element, or the root mean square of each group."""
-    if term.strengths.dim is None:
-        return values.abs()
-    return rows(values, term.strengths.dim).square().mean(1).sqrt().view(term.unit_shape())
+    assert term.sparse is not None
+    return term.sparse.groups.norms(values) / math.sqrt(term.sparse.groups.size(values.shape))
 
 
 def pull_on(term: Term) -> Tensor:
@@ -23,7 +21,10 @@ def pull_on(term: Term) -> Tensor:
 
 
 def strength_of(term: Term) -> Tensor:
-    return torch.as_tensor(term.placed().l1, device=term.param.device).expand(term.unit_shape())
+    """Return the strength that the user gave to each element or group."""
+    return torch.as_tensor(term.place(term.stated)[term.centred].strength, device=term.param.device).expand(
+        term.group_shape()
+    )
 
 
 def choose(terms: list[Term], sizes: list[Tensor], protected: list[Tensor], count: int) -> list[Tensor]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchprior.attachment import Priors
-from torchprior.core.state import FORMAT, check_format
+from torchprior.attachment import Priors, terms_of
+from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import whole_number
 from torchprior.priors.gaussian import GaussianPrior
@@ -18,6 +18,7 @@ from torchprior.tuning import ranks
 from torchprior.tuning.likelihood import Likelihood
 from torchprior.tuning.survey import Survey
 
+FORMAT = 1  # of the saved state
 UPDATES = 8  # They are spread from 10% to 80% of the epochs, which leaves time to settle.
 START = (1e-3, 1e-2)  # the range of the first precision, times the weights' mean square
 FIRST_CHANGE, CHANGE = 1e4, 4.0  # the most by which one update moves a strength
@@ -68,7 +69,7 @@ class EvidenceTuner:
         epochs: int,
         forward: Callable[[nn.Module, Any], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
-        self._attached = attached = priors._attached
+        self._attached = attached = terms_of(priors)
         self._epochs, self._epoch = whole_number("epochs", epochs), 0
         self.history: list[dict[str, Any]] = []
         likelihood = Likelihood(loss_fn)
@@ -80,7 +81,7 @@ class EvidenceTuner:
             raise ValueError("mse_noise declares that the loss is mse_loss, and it is not. Leave mse_noise out.")
         self._groups: dict[str, list[Term]] = {}
         firsts: dict[int, str] = {}
-        for term in filter(_is_tunable, attached.terms):
+        for term in filter(_is_tunable, attached):
             self._groups.setdefault(firsts.setdefault(term.source, term.name), []).append(term)
         if not self._live():
             raise ValueError(
@@ -88,9 +89,9 @@ class EvidenceTuner:
                 "number above 0 as its scale or strength."
             )
         self._survey = Survey(attached, likelihood, loader, forward, epochs / len(self._schedule()))
-        if others := [term for term in attached.live_terms() if not _is_tunable(term)]:
+        if others := [term for term in attached.live() if not _is_tunable(term)]:
             warnings.warn(
-                f"EvidenceTuner tunes only Gaussian priors with one scale. {others[0].prior!r} on "
+                f"EvidenceTuner tunes only Gaussian priors with one scale. {others[0].parts[0].prior!r} on "
                 f"{others[0].name!r}, and any others, keep their strengths.",
                 stacklevel=2,
             )
@@ -111,12 +112,11 @@ class EvidenceTuner:
         return self._attached.unit
 
     def _strength(self, name: str) -> float:
-        return float(self._groups[name][0].strengths.l2 or 0)
+        return float(self._groups[name][0].parts[0].strength)
 
     def _set(self, name: str, strength: float) -> None:
         for term in self._groups[name]:
-            term.strengths = term.strengths._replace(l2=strength)
-        self._attached.revision += 1
+            self._attached.set_strength(term, 0, strength)
 
     def step(self) -> None:
         """Count an epoch, and update the priors if it is time. The model is left as it was found."""
@@ -137,7 +137,7 @@ class EvidenceTuner:
             return
         if self._regression and found.squared_error > 0:
             size = attached.dataset_size or 1
-            attached.mse_noise = math.sqrt(found.squared_error / max(size - sum(found.gammas), 0.05 * size))
+            attached.set_mse_noise(math.sqrt(found.squared_error / max(size - sum(found.gammas), 0.05 * size)))
         bound = CHANGE if self.history else FIRST_CHANGE
         for name, gamma, square, effect in zip(groups, found.gammas, mean.tolist(), found.effects, strict=False):
             if square > 0 and gamma > 0:
@@ -170,7 +170,7 @@ class EvidenceTuner:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved state, and give the priors the strengths that it had reached."""
-        check_format(state, "EvidenceTuner", ("epoch", "strength", "mse_noise", "history"))
+        check_format(state, "EvidenceTuner", FORMAT, ("epoch", "strength", "mse_noise", "history"))
         if state["strength"].keys() != self._groups.keys():
             raise ValueError(
                 f"This state tunes the priors on {list(state['strength'])}, and this tuner those on "
@@ -178,15 +178,18 @@ class EvidenceTuner:
             )
         for name, strength in state["strength"].items():
             self._set(name, strength)
-        self._epoch, self._attached.mse_noise = state["epoch"], state["mse_noise"]
+        self._epoch = state["epoch"]
+        self._attached.set_mse_noise(state["mse_noise"])
         self.history = copy.deepcopy(state["history"])
 
 
 def _is_tunable(term: Term) -> bool:
-    prior = term.prior
-    if not isinstance(prior, GaussianPrior):
+    prior = term.parts[0].prior
+    if len(term.parts) > 1 or not isinstance(prior, GaussianPrior):
         return False
-    return isinstance(prior.strength if prior.scale is None else prior.scale, float) and _is_positive(term.strengths.l2)
+    return isinstance(prior.strength if prior.scale is None else prior.scale, float) and _is_positive(
+        term.parts[0].strength
+    )
 
 
 def _is_positive(strength: Any) -> bool:

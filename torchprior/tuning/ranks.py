@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch import Tensor
 
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.model import sharding
 
 
@@ -24,6 +24,6 @@ def total(value: Tensor) -> Tensor:
     return moved.to(value.device)
 
 
-def refuse_shards(attached: Attached, tuner: str) -> None:
-    if any(map(sharding.is_sharded, [*attached.model.parameters(), *(term.param for term in attached.terms)])):
+def refuse_shards(attached: Terms, tuner: str) -> None:
+    if any(map(sharding.is_sharded, [*attached.model.parameters(), *(term.param for term in attached)])):
         raise ValueError(f"{tuner} needs the whole model on each rank, and this one is sharded. Use DDP.")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior.attachment import Priors
-from torchprior.core.state import FORMAT, check_format
+from torchprior.attachment import Priors, is_bound, terms_of
+from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import is_number, whole_number
 from torchprior.priors.values import tensor_like
@@ -23,7 +23,7 @@ WAITING = 1e-6  # the multiplier until a step has shown how hard the data pull
 START = 0.2  # the first strength, against the data's mean pull
 GAIN, RISE, FALL = 0.3, 0.15, 0.5  # the feedback on the multiplier's logarithm, and its limits
 FLOOR = 0.05  # Each tensor keeps at least this share of the requested density.
-HELD = 1e12  # a factor on the strength that no gradient overcomes
+FORMAT = 1  # of the saved state
 
 
 class SparsityTuner:
@@ -61,26 +61,27 @@ class SparsityTuner:
     def __init__(self, priors: Priors, target: float, *, steps: int) -> None:
         if not (is_number(target, 0) and 0 < target < 1):
             raise ValueError(f"target is a share between 0 and 1, such as 0.9 for 90% zeros, got {target!r}.")
-        self._priors, self._attached = priors, priors._attached
+        self._priors, self._attached = priors, terms_of(priors)
         self._target, self._steps, self._step = float(target), whole_number("steps", steps), 0
         self.history: list[dict[str, float]] = []
         ranks.refuse_shards(self._attached, "SparsityTuner")
         self._terms()
         if not self._attached.multiplier:
             raise ValueError("SparsityTuner steers the multiplier and does its own warm-up. Leave it above 0.")
-        self._restored = self._attached.gains[1]
-        self._attached.set_gains(WAITING, self._restored)
-        self._set_factors({})
+        for term in self._terms():
+            self._attached.hold(term, None)
+        self._stated = self._largest()  # A resumed run may have been built with other strengths.
+        self._set_gain(WAITING)
 
     def _terms(self) -> list[Term]:
         """Return the terms that count, after checking that they can reach the target."""
-        terms = [term for term in self._attached.live_terms() if term.sparse and term.param.numel()]
+        terms = [term for term in self._attached.live() if term.sparse and term.param.numel()]
         if not terms:
             raise ValueError(
                 "SparsityTuner needs a sparse prior on trainable parameters: a LaplacePrior, ElasticNetPrior or "
                 "GroupLaplacePrior."
             )
-        total = sum(math.prod(term.unit_shape()) for term in terms)
+        total = sum(math.prod(term.group_shape()) for term in terms)
         least = sum(max(self._floor(term), int((strength_of(term) == 0).sum())) for term in terms)
         if total - round(self._target * total) < least:
             raise ValueError(
@@ -90,19 +91,24 @@ class SparsityTuner:
         return terms
 
     def _floor(self, term: Term) -> int:
-        count = math.prod(term.unit_shape())
+        count = math.prod(term.group_shape())
         return 0 if count == 1 and term.param.ndim < 2 else math.ceil(FLOOR * (1 - self._target) * count)
 
-    def _set_factors(self, factors: Mapping[str, Tensor]) -> None:
-        for term in self._attached.terms:
-            if term.factor is not factors.get(term.name):
-                term.factor = factors.get(term.name)
-                self._attached.revision += 1
+    def _largest(self) -> float:
+        return max(
+            float(torch.as_tensor(t.stated[t.centred].strength, dtype=torch.double).max()) for t in self._terms()
+        )
+
+    def _set_gain(self, gain: float) -> None:
+        """Make the sparse priors act at ``gain`` times their stated strengths."""
+        level, largest = gain * self._stated / self._attached.multiplier, self._largest()
+        for term in self._terms():
+            self._attached.set_strength(term, term.centred, term.stated[term.centred].strength / largest * level)
 
     @torch.no_grad()
     def step(self) -> None:
         """Count an optimizer step, and update the multiplier and the zeros if it is time."""
-        if not self._priors._bindings:
+        if not is_bound(self._priors):
             raise RuntimeError("A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training.")
         step, end = self._step + 1, max(1, int(END * self._steps))
         if step <= end and (step == 1 or (end - step) % max(1, end // UPDATES) == 0):
@@ -117,41 +123,33 @@ class SparsityTuner:
         total, counts = sum(size.numel() for size in sizes), [int(size.count_nonzero()) for size in sizes]
         goal, cutting = self._goal(END if last else step / self._steps)
         density = max(sum(counts), 1) / total
-        self._steer(terms, density / goal, cutting)
+        gain = self._steered(terms, density / goal, cutting)
         protected = [self._protected(term, size) for term, size in zip(terms, sizes, strict=True)]
-        # The weights that keep a layer alive lose their prior once few others are left.
-        thin = zip(terms, counts, protected, strict=True)
-        factors = {term.name: (~safe).float() for term, count, safe in thin if count < 4 * self._floor(term)}
         if cutting:
             cuts = choose(terms, sizes, protected, round((1 - goal) * total))
             for term, size, cut in zip(terms, sizes, cuts, strict=True):
-                loc = tensor_like(term.placed().loc, term.param)
+                loc = tensor_like(term.placed()[term.centred].loc, term.param)
                 term.param.copy_(torch.where(cut, loc, term.param))
                 if last:
-                    factors[term.name] = HELD * cut.float()
+                    self._attached.hold(term, cut)
                     # Where the prior has overshot, the zeros that are set free must leave loc, gradient or not.
                     term.param.copy_(torch.where(~cut & (size == 0), loc + 1e-4 * size.max(), term.param))
             density = goal if last else min(density, goal)
-        attached = self._attached
-        self.history.append(
-            {"step": step, "sparsity": 1 - density, "goal": 1 - goal, "multiplier": attached.multiplier}
-        )
-        self._set_factors(factors)
-        if last:
-            attached.set_gains(self._restored, None)
+        self.history.append({"step": step, "sparsity": 1 - density, "goal": 1 - goal, "multiplier": gain})
+        self._set_gain(0.0 if last else gain)
+        # The weights that keep a layer alive lose their prior once few others are left.
+        for term, count, safe in zip(terms, counts, protected, strict=True):
+            if count < 4 * self._floor(term) and not last:
+                self._attached.set_strength(term, term.centred, term.parts[term.centred].strength * ~safe.cpu())
 
-    def _steer(self, terms: list[Term], excess: float, cutting: bool) -> None:
-        """Move the multiplier, given the density over the goal. Once cutting has begun, it only falls."""
-        attached = self._attached
-        if attached.multiplier == WAITING:
-            pull = sum(float(pull_on(term).sum()) for term in terms)
-            multiplier = START * pull / sum(float(strength_of(term).sum()) for term in terms) or WAITING
-        else:
-            multiplier = attached.multiplier * math.exp(
-                max(-FALL, min(GAIN * math.log(excess), 0 if cutting else RISE))
-            )
-        # Not set_multiplier, which would shorten the pull's average at each of these small changes.
-        attached.set_gains(multiplier, self._restored)
+    def _steered(self, terms: list[Term], excess: float, cutting: bool) -> float:
+        """Return the next gain, given the density over the goal. Once cutting has begun, it only falls."""
+        stated = sum(float(strength_of(term).sum()) for term in terms) * self._stated / self._largest()
+        if not self.history:
+            return START * sum(float(pull_on(term).sum()) for term in terms) / stated or WAITING
+        now = max(float(torch.as_tensor(term.parts[term.centred].strength).max()) for term in terms)
+        gain = self._attached.multiplier * now / self._stated
+        return gain * math.exp(max(-FALL, min(GAIN * math.log(excess), 0 if cutting else RISE)))
 
     def _goal(self, progress: float) -> tuple[float, bool]:
         """Return the density that is wanted now, and whether to cut to it."""
@@ -173,22 +171,18 @@ class SparsityTuner:
             "kind": "SparsityTuner",
             "format": FORMAT,
             "step": self._step,
-            "restored": self._restored,
-            "multiplier": self._attached.multiplier,
-            "smooth_multiplier": self._attached.smooth_multiplier,
-            "factors": {t.name: t.factor.clone() for t in self._attached.terms if t.factor is not None},
+            "stated": self._stated,
             "shapes": self._shapes(),
             "history": copy.deepcopy(self.history),
         }
 
     def _shapes(self) -> dict[str, list[int]]:
-        return {term.name: term.unit_shape() for term in self._attached.terms if term.sparse}
+        return {term.name: term.group_shape() for term in self._attached if term.sparse}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a saved state, and put the priors back as it had set them."""
-        check_format(state, "SparsityTuner", list(self.state_dict()))
+        check_format(state, "SparsityTuner", FORMAT, ("step", "shapes", "history"))
         if state["shapes"] != self._shapes():
             raise ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
-        self._step, self._restored, self.history = (state["step"], state["restored"], copy.deepcopy(state["history"]))
-        self._attached.set_gains(state["multiplier"], state["smooth_multiplier"])
-        self._set_factors({name: factor.clone() for name, factor in state["factors"].items()})
+        self._stated = state.get("stated", self._stated)
+        self._step, self.history = state["step"], copy.deepcopy(state["history"])

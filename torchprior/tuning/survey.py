@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torchprior.core.term import Term
-from torchprior.core.terms import Attached
+from torchprior.core.terms import Terms
 from torchprior.kernels.batch import wide_dtype
 from torchprior.tuning import inspection, ranks, spectrum
 from torchprior.tuning.curvature import Curvature
@@ -34,7 +34,7 @@ class Survey:
     """``interval`` is the number of epochs that pays for one measurement."""
 
     def __init__(
-        self, attached: Attached, likelihood: Likelihood, loader: Iterable, forward: Callable | None, interval: float
+        self, attached: Terms, likelihood: Likelihood, loader: Iterable, forward: Callable | None, interval: float
     ) -> None:
         if isinstance(loader, Iterator) or not isinstance(loader, Iterable):
             raise TypeError(f"The loader is read many times: pass a DataLoader or a list, not {type(loader).__name__}.")
@@ -137,13 +137,13 @@ class Survey:
 
     def _ridge(self, params: Sequence[Tensor]) -> Tensor:
         """Return the priors' curvature, in the units of the summed loss at a noise of 1."""
-        terms = {id(term.param): term for term in self.attached.terms}
+        terms = {id(term.param): term for term in self.attached}
         factor = self.attached.dataset_size / (2 if self.likelihood.kind == "mse" else 1)  # type: ignore[operator]
         parts = []
         for param in params:
             part = torch.zeros_like(param, dtype=wide_dtype(param.dtype))
             if term := terms.get(id(param)):
-                part += factor * (0.0 if (l2 := term.placed().l2) is None else l2)
+                part += factor * sum(each.curvature() for each in term.placed())
                 if term.sparse:  # A weight that is held at zero is not free.
                     part.masked_fill_(term.distance() == 0, 1e30)
             parts.append(part.flatten().to(params[0].device))

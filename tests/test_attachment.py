@@ -146,6 +146,45 @@ def test_work_grows_linearly_with_the_number_of_tensors():
     assert calls(400) < 10.5 * calls(40)
 
 
+@pytest.mark.parametrize(
+    "selectors",
+    [
+        lambda index, layer: {"on": layer},
+        lambda index, layer: {"on": layer.weight},
+        lambda index, layer: {"on": f"{index}.weight"},
+        lambda index, layer: {"on": f"{index}.*", "exclude": "*.bias"},
+    ],
+)
+def test_one_add_per_layer_is_linear(selectors):
+    def calls(count):
+        model = nn.ModuleList(nn.Linear(2, 2) for _ in range(count))
+        arguments, events = [selectors(*each) for each in enumerate(model)], []
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            priors = attach(model, UNIT, **arguments[0])
+            for each in arguments[1:]:
+                priors.add(UNIT, **each)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(400) < 10.5 * calls(40)
+
+
+@pytest.mark.parametrize("on", [lambda m: m[2], lambda m: "2.*", lambda m: "2.weight", lambda m: m[2].parameters()])
+@pytest.mark.parametrize("change", ["replace", "extend", "tie"])
+def test_add_sees_how_the_model_has_changed(on, change):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, 2))
+    priors = attach(model, GaussianPrior(strength=0), on="0.*")
+    if change == "replace":
+        model[2] = nn.Linear(2, 2)
+    else:
+        model[2].extra = nn.Parameter(torch.ones(3)) if change == "extend" else model[1].weight
+    assert priors.add(UNIT, on=on(model)).penalty().item() == pytest.approx(
+        attach(model, UNIT, on=on(model)).penalty().item()
+    )
+
+
 @pytest.mark.parametrize("back_end", ["", "eager"])
 def test_a_first_use_in_inference_mode_does_not_spoil_training(monkeypatch, back_end):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)

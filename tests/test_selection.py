@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
 from tests.problems import mlp
 from torchprior import WEIGHTS, GaussianPrior, LaplacePrior, attach
@@ -111,13 +110,6 @@ def test_names_have_no_wrapper_prefixes(wrap):
     assert chosen(model) == EVERYTHING
     assert attach(model, GaussianPrior(strength=1, loc=model.state_dict())).penalty() == 0
     assert chosen(nn.ModuleDict({"module": nn.Linear(1, 1, bias=False)})) == ["module.weight"]
-
-
-def test_a_moved_parameter_answers_to_its_old_name():
-    model = mlp()
-    prune.l1_unstructured(model[0], "weight", 0.5)
-    nn.utils.parametrizations.spectral_norm(model[2])
-    assert chosen(model, on="*.weight") == ["0.weight_orig", "2.parametrizations.weight.original"]
 
 
 def vit():

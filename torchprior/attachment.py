@@ -11,7 +11,7 @@ from torchprior.core import density, report
 from torchprior.core import state as saving
 from torchprior.core.penalty import Penalty
 from torchprior.core.terms import Terms
-from torchprior.model.selection import Selector, select
+from torchprior.model.selection import Selector
 from torchprior.optim.binding import Binding
 from torchprior.optim.line_search import BoundPenalty
 from torchprior.priors.base import Prior
@@ -68,7 +68,7 @@ class Priors:
         """Put another prior on other parameters, and return ``self``."""
         if self._bindings:
             raise RuntimeError("Priors cannot be added while bound. Add them first, or call remove() on the handle.")
-        self._terms.add(prior, select(self._terms.model, self._terms.catalogue(), on, exclude))
+        self._terms.add(prior, on, exclude)
         return self
 
     def penalty(self) -> Tensor:

@@ -38,7 +38,7 @@ def from_optimizer(
     entries = terms.catalogue().entries
     for group in optimizer.param_groups:
         decay = float(group.get("weight_decay", 0))
-        if not decay or kind in optimizers.WITHOUT_DECAY:
+        if not (decay and group["params"]) or kind in optimizers.WITHOUT_DECAY:
             continue
         if kind in optimizers.DECOUPLED or group.get("decoupled_weight_decay"):
             raise ValueError(
@@ -46,10 +46,10 @@ def from_optimizer(
                 "the data's gradient but not the decay, so the pull on each weight depends on its gradient "
                 "history. For a Gaussian prior, set weight_decay=0 and bind a GaussianPrior."
             )
-        if any(id(param) not in entries for param in group["params"]):
+        if any(param not in entries for param in group["params"]):
             raise ValueError(
                 f"The optimizer decays a parameter that is not in this {type(model).__name__}. "
                 "Pass a module that holds them all, such as an nn.ModuleList."
             )
-        terms.add(GaussianPrior(strength=decay), [entries[id(param)] for param in group["params"]])
+        terms.add(GaussianPrior(strength=decay), group["params"])
     return Priors(terms)

@@ -197,16 +197,9 @@ def test_weights_cut_down_in_place(back_end, prior, way):
         check_one_step(prior, model, optimizer, priors, lambda: model[0].sin().sum())
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda layer: prune.random_unstructured(layer, "weight", 0.5),
-        lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh()),
-    ],
-)
-def test_pruned_or_parametrized_after_attaching(prior, way, change):
+def test_pruned_after_attaching(prior, way):
     model, optimizer, priors = set_up(prior, way, PLAIN_SGD)
-    change(model[0])
+    prune.random_unstructured(model[0], "weight", 0.5)
     [(x, _)] = batches(1)
     check_one_step(prior, model, optimizer, priors, lambda: model(x).square().mean())
 

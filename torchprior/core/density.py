@@ -27,7 +27,7 @@ def _log_prob(term: Term, unit: float | None) -> Tensor:
             f"{term.name!r} has a strength of 0, and a flat prior has no normalised density. "
             "Leave it out with exclude=, or use penalty()."
         )
-    return part.log_prob(sharding.local(term.param), unit).sum()
+    return part.log_prob(sharding.local(term.weights()), unit).sum()
 
 
 def _is_positive(strength: Value) -> bool:

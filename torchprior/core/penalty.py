@@ -34,7 +34,9 @@ class Penalty:
 
     def _plus(self, total: Tensor | None, parts: Sequence[tuple[Term, Part]]) -> Tensor:
         multiplier = self._terms.traced_multiplier if torch.compiler.is_compiling() else self._terms.multiplier
-        for value in sharding.totals([(term.param, part.value(sharding.local(term.param))) for term, part in parts]):
+        for value in sharding.totals(
+            [(term.param, part.value(sharding.local(term.weights()))) for term, part in parts]
+        ):
             value = value * (multiplier.to(value.dtype) if isinstance(multiplier, Tensor) else multiplier)
             total = value if total is None else total + value.to(total.device)
         return torch.zeros(()) if total is None else total

@@ -29,11 +29,11 @@ class Plan:
     @outlasting()
     def __init__(self, terms: Terms, chosen: Iterable[Term], stepping: bool) -> None:
         self._terms, self._revision = terms, terms.revision
-        self._watched = [term.param for term in chosen]
+        self._watched = [param for term in chosen for param in term.sources]
         self._trainable = [param.requires_grad for param in self._watched]
         self._lazy = [param for param in self._watched if is_lazy(param)]
-        self.params: list[Tensor] = [param for param in self._watched if param.requires_grad and not is_lazy(param)]
-        self.terms = [terms.of[param] for param in self.params]
+        self.terms = [term for term in chosen if term.trainable and not is_lazy(term.param)]
+        self.params: list[Tensor] = [term.param for term in self.terms]
         self.sharded = any(map(sharding.is_sharded, self.params))
         weights = [w.detach() for w in self.weights()]
         self._places, self.sizes = _places(weights), [w.nbytes for w in weights]
@@ -42,10 +42,11 @@ class Plan:
         for row, (term, w) in enumerate(zip(self.terms, weights, strict=True)):
             checks.refuse_unsupported(term.name, term.param)
             for depth, part in enumerate(term.placed()):
-                if (item := part.operands(term.param)) is None:
+                zeroes = stepping and isinstance(part, Sparse)  # Under a pruning mask, it acts on the stored tensor.
+                if (term.computed and not zeroes) or (item := part.operands(term.param)) is None:
                     self.plain.append((row, part))
                     continue
-                if stepping and isinstance(part, Sparse):
+                if zeroes:
                     held = None if term.held is None else term.held.to(w.device)
                     item = item._replace(memory=term.remembered(), held=held)
                 # With the depth in the key, no batch writes one gradient twice.

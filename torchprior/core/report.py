@@ -19,29 +19,29 @@ def masks(terms: Terms) -> dict[str, Tensor]:
 def sparsity(terms: Terms) -> float:
     sparse = [term for term in terms.live() if term.sparse]
     moved = sharding.totals((term.param, term.distance().count_nonzero()) for term in sparse)
-    size = sum(term.param.numel() for term in sparse)
+    size = sum(term.weights().numel() for term in sparse)
     return (size - sum(map(int, moved))) / size if size else 0.0
 
 
 def summary(terms: Terms) -> str:
-    catalogue = terms.catalogue()
-    # FSDP2 may have put a gathered stand-in in the place of a term's parameter.
-    displaced = {term.name: term.param for term in terms if id(term.param) not in catalogue.entries}
-    listed = [(entry.names[0], displaced.get(entry.names[0], entry.param)) for entry in catalogue.entries.values()]
-    valued = [param for _, param in listed if not (is_lazy(param) or param.is_meta) and param.numel()]
-    sums = sharding.totals((param, _sums(param, terms.of.get(param))) for param in valued)
-    figures = {id(param): values.tolist() for param, values in zip(valued, sums, strict=True)}
+    # FSDP2 may have put a gathered stand-in in the place of a term's parameter, so look by name too.
+    named = {term.name: term for term in terms}
+    listed: dict[str, tuple[Term | None, Tensor]] = {}
+    for entry in terms.catalogue().entries.values():
+        term = terms.of.get(entry.param) or named.get(entry.names[0])
+        listed[term.name if term else entry.names[0]] = term, term.weights() if term else entry.param
+    valued = {name: (term, w) for name, (term, w) in listed.items() if not (is_lazy(w) or w.is_meta) and w.numel()}
+    figures = dict(zip(valued, sharding.totals((w, _sums(w, term)) for term, w in valued.values()), strict=True))
     table = [("parameter", "shape", "prior", "scale", "strength", "spread", "zeros", "")]
-    for name, param in listed:
+    for name, (term, w) in listed.items():
         spread = zeros = "-"
-        note = "" if param.requires_grad else "frozen"
-        if id(param) in figures:
-            squares, moved, nonzero = figures[id(param)]
-            spread, zeros = f"{(squares / param.numel()) ** 0.5:.3g}", f"{1 - moved / param.numel():.1%}"
-            note = "DEAD: every weight is 0" if param.ndim >= 2 and not nonzero else note
-        shape = "lazy" if is_lazy(param) else "x".join(map(str, param.shape)) or "scalar"
-        parts = terms.of[param].parts if param in terms.of else ()
-        first, *rest = [_describe(part, terms.unit) for part in parts] or [("none", "-", "-")]
+        note = "" if (term.trainable if term else w.requires_grad) else "frozen"
+        if name in figures:
+            squares, moved, nonzero = figures[name].tolist()
+            spread, zeros = f"{(squares / w.numel()) ** 0.5:.3g}", f"{1 - moved / w.numel():.1%}"
+            note = "DEAD: every weight is 0" if w.ndim >= 2 and not nonzero else note
+        shape = "lazy" if is_lazy(w) else "x".join(map(str, w.shape)) or "scalar"
+        first, *rest = [_describe(part, terms.unit) for part in term.parts] if term else [("none", "-", "-")]
         table += [(name, shape, *first, spread, zeros, note), *(("", "", *cells, "", "", "") for cells in rest)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
@@ -51,7 +51,7 @@ def summary(terms: Terms) -> str:
 def _sums(param: Tensor, term: Term | None) -> Tensor:
     w = sharding.local(param).detach()
     w = w.to_dense() if w.is_sparse else w
-    d = term.distance() if term is not None and param.requires_grad else widened(w.abs())
+    d = term.distance() if term and term.trainable else widened(w.abs())
     sums = (d.square().sum(), d.count_nonzero(), w.count_nonzero())
     return torch.stack([value.cpu().double() for value in sums])
 

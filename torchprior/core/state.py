@@ -50,7 +50,7 @@ def save(terms: Terms) -> dict[str, Any]:
 def _identity(term: Term) -> dict[str, tuple]:
     if is_lazy(term.param):
         raise RuntimeError(f"{term.name!r} is lazy and has no shape yet. Run or load the model first.")
-    return {"prior": tuple(part.identity() for part in term.parts), "shape": tuple(term.param.shape)}
+    return {"prior": tuple(part.identity() for part in term.parts), "shape": tuple(term.weights().shape)}
 
 
 def _zeros_shapes(term: Term) -> dict[str, tuple[int, ...]]:
@@ -62,7 +62,11 @@ def _zeros_shapes(term: Term) -> dict[str, tuple[int, ...]]:
 def _save_term(term: Term) -> dict[str, Any]:
     saved: dict[str, Any] = _identity(term)
     saved["settings"] = [{field: copied(getattr(part, field)) for field in part.SETTINGS} for part in term.parts]
-    if (sparse := term.sparse) and (term.memory or term.held is not None or term.param.requires_grad):
+    if (
+        (sparse := term.sparse)
+        and term.stores_zeros
+        and (term.memory or term.held is not None or term.param.requires_grad)
+    ):
         memory, saved["holds"] = term.remembered(), term.held is not None
         nothing = memory.side.new_zeros(sparse.groups.shape(memory.side.shape), dtype=torch.bool)
         tensors = memory._asdict() | {"held": nothing if term.held is None else term.held}
@@ -85,7 +89,8 @@ def load(terms: Terms, state: Mapping[str, Any]) -> None:
             raise _foreign(
                 f"{lacking[0]!r} has a prior only in the state",
                 " If the model has it, name it in on=, as in on=[WEIGHTS, *names]: WEIGHTS leaves out what the model "
-                f"marks as free of weight decay. The names are {lacking}.",
+                "marks as free of weight decay, and a parametrized value is not its stored tensor. "
+                f"The names are {lacking}.",
             )
         if spare := sorted(here - saved):
             raise _foreign(f"{spare[0]!r} has a prior here but not in the state")
@@ -109,7 +114,7 @@ def _load_term(term: Term, saved: Mapping[str, Any]) -> tuple[tuple[Part, ...], 
             raise _foreign(f"the {field} of {term.name!r} is {there} in the state and {now} here")
     pairs = zip(term.parts, saved["settings"], strict=True)
     parts = tuple(replace(part, **{field: copied(own[field]) for field in part.SETTINGS}) for part, own in pairs)
-    if term.param.requires_grad:
+    if term.trainable:
         term.place(parts)
     if "pull" not in saved:
         return parts, None, None

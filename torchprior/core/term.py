@@ -11,6 +11,9 @@ from torch.nn.parameter import is_lazy
 from torchprior.kernels.batch import Memory, laid_out_like, wide_dtype
 from torchprior.model import checks, sharding
 from torchprior.model.catalogue import Entry
+from torchprior.model.selection import Meaning
+from torchprior.priors.base import Prior
+from torchprior.priors.gaussian import Quadratic
 from torchprior.priors.parts import Part, Sparse
 from torchprior.priors.values import distance, outlasting
 
@@ -18,16 +21,50 @@ from torchprior.priors.values import distance, outlasting
 class Term:
     """A parameter with its parts, of which at most one is sparse. Only ``Terms`` may change one."""
 
-    def __init__(self, entry: Entry, parts: Sequence[Part], source: int) -> None:
-        self.name, self.param = entry.names[0], entry.param
+    def __init__(
+        self, entry: Entry, meaning: Meaning, priors: Sequence[Prior], unit: float | None, source: int
+    ) -> None:
+        self.param, self._meaning = entry.param, meaning
+        self.computed = entry.computed if meaning is Meaning.USED else None  # The priors are then on its value.
+        self.sources: list[Tensor] = self.computed.sources if self.computed else [entry.param]
+        self.name = entry.names[0] if self.stores_zeros else entry.used_names[0]
         self.source = source  # Terms from one call of attach or add share this number.
-        self.parts = self.stated = tuple(parts)  # as they are now, and as they were attached
+        keys = entry.keys + entry.used_names if self.stores_zeros else entry.used_names
+        self.parts = self.stated = tuple(prior._part(keys, unit) for prior in priors)  # now, and when attached
         self.held: Tensor | None = None  # true for this rank's groups that every bound step leaves at loc
         self.memory: Memory | None = None
         self.version: int | None = None  # of the weights, as the last bound step left them
         self._placed: tuple[Any, tuple[Part, ...]] = (None, ())
-        if self.param.requires_grad and not is_lazy(self.param):
+        self.refuse_ambiguity(entry)
+        checks.refuse_unreachable(self.name, self.parts, self.sources, self.stores_zeros)
+        if self.trainable and not is_lazy(self.param):
             self.placed()
+
+    def refuse_ambiguity(self, entry: Entry) -> None:
+        """Refuse priors on a stored tensor that may be meant for the value which the model computes from it."""
+        if self.computed or not entry.computed or entry.computed.masked or self._meaning is Meaning.STORED:
+            return
+        if self._meaning is Meaning.USED or not all(
+            isinstance(p, Quadratic) and checks.is_zero(p.loc) for p in self.parts
+        ):
+            raise ValueError(
+                f"The model uses {entry.used_names[0]!r}, which it computes from the stored {entry.names[0]!r}, and "
+                f"{self.parts[0].prior!r} could be meant for either. Attach after parametrizing, and put the name of "
+                "the one that you mean in on=, or leave it out with exclude=."
+            )
+
+    def weights(self) -> Tensor:
+        """Return what the priors are on."""
+        return self.computed.value() if self.computed else self.param
+
+    @property
+    def trainable(self) -> bool:
+        return any(param.requires_grad for param in self.sources)
+
+    @property
+    def stores_zeros(self) -> bool:
+        """Say whether a zero in ``param`` is a zero in the weights."""
+        return self.computed is None or self.computed.masked
 
     @property
     def sparse(self) -> Sparse | None:
@@ -51,16 +88,16 @@ class Term:
         if self._placed[0] == key:
             return self._placed[1]
         if torch.compiler.is_compiling():
-            return tuple(self._place(part.fitted(repr(self.name), self.param)) for part in self.parts)
+            return tuple(self._place(part.fitted(repr(self.name), self.weights())) for part in self.parts)
         self._placed = (key, self.place(self.parts))
         return self._placed[1]
 
     @outlasting()
     def place(self, parts: Sequence[Part]) -> tuple[Part, ...]:
-        return tuple(self._place(checks.checked(self.name, self.param, part)) for part in parts)
+        return tuple(self._place(checks.checked(self.name, self.weights(), part)) for part in parts)
 
     def _place(self, part: Part) -> Part:
-        param, settings = self.param, {}
+        param, settings = self.weights(), {}
         shape = part.groups.shape(param.shape) if isinstance(part, Sparse) else param.shape
         for field in part.SETTINGS:
             if isinstance(value := getattr(part, field), Tensor):
@@ -70,7 +107,7 @@ class Term:
 
     def distance(self) -> Tensor:
         """Return how far this rank's weights are from ``loc``."""
-        return distance(sharding.local(self.param).detach(), self.placed()[self.centred].loc)
+        return distance(sharding.local(self.weights()).detach(), self.placed()[self.centred].loc)
 
     @outlasting()
     def remembered(self) -> Memory:

@@ -14,8 +14,9 @@ from torchprior.core.term import Term
 from torchprior.kernels.batch import Memory
 from torchprior.kernels.rules import WINDOW
 from torchprior.model import sharding
-from torchprior.model.catalogue import Catalogue, Entry
+from torchprior.model.catalogue import Catalogue
 from torchprior.model.checks import refuse_unsupported
+from torchprior.model.selection import Meaning, Selector, Stale, flattened, select
 from torchprior.priors.base import Prior
 from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.parts import Part
@@ -33,15 +34,15 @@ class Terms:
         self.dataset_size = None if dataset_size is None else whole_number("dataset_size", dataset_size)
         self.set_mse_noise(mse_noise)
         self._use_multiplier(1.0)
-        self.of: dict[Tensor, Term] = {}  # by parameter
-        self._listed: list[tuple[Tensor, Term]] = []
+        self.of: dict[Tensor, Term] = {}  # by each parameter that the term depends on
+        self._listed: list[tuple[list[Tensor], Term]] = []
         self.steps = 0  # of the bound optimizers
         self._stepped: set[Term] = set()  # stands for the optimizers that have taken part in the last step
         self.revision = 0  # It rises when the terms change, so that what was prepared from them is redone.
-        self._slots: list[tuple[dict[str, Any], str, Any]] = []  # as catalogue() last found them
+        self._catalogue = Catalogue(model)  # as catalogue() last found the model
 
     def __iter__(self) -> Iterator[Term]:
-        return iter(self.of.values())
+        return (term for _, term in self._listed)
 
     @property
     def unit(self) -> float | None:
@@ -50,7 +51,7 @@ class Terms:
             return None
         return (1.0 if self.mse_noise is None else 2 * self.mse_noise**2) / self.dataset_size
 
-    def add(self, prior: Prior | Distribution, entries: Sequence[Entry]) -> None:
+    def add(self, prior: Prior | Distribution, on: "Selector | None", exclude: "Selector | None" = None) -> None:
         """Put ``prior`` on more parameters: on all of them, or on none if one is refused."""
         if isinstance(prior, Distribution):
             prior = DistributionPrior(prior)
@@ -59,15 +60,24 @@ class Terms:
                 "A prior is an instance such as GaussianPrior(scale=0.1), of a Prior subclass or of a "
                 f"torch.distributions.Distribution, got {prior!r}."
             )
-        for entry in entries:
-            if entry.param in self.of:
-                raise ValueError(
-                    f"{entry.names[0]!r} already has the prior {self.of[entry.param].parts[0].prior!r}, and takes only "
-                    "one. Separate them with on= and exclude=, or use ElasticNetPrior for L1 and L2 together."
-                )
-        new = [(entry.param, Term(entry, [prior._part(entry.keys, self.unit)], len(self.of))) for entry in entries]
-        self.of.update(new)
-        self._listed += new
+        selectors = flattened(self.model if on is None else on), flattened(() if exclude is None else exclude)
+        try:
+            chosen = select(self._catalogue, *selectors, fresh=not self.of)
+        except Stale:
+            chosen = select(self.catalogue(), *selectors, fresh=True)
+        new: dict[Tensor, Term] = {}
+        for entry, meaning in chosen.items():
+            if not (entry.param in new and meaning is Meaning.USED):  # Several stored tensors may make one value.
+                term = Term(entry, meaning, [prior], self.unit, len(self.of))
+                for param in term.sources:
+                    if other := self.of.get(param) or new.get(param):
+                        raise ValueError(
+                            f"{other.name!r} already has the prior {other.parts[0].prior!r}, and takes only "
+                            "one. Separate them with on= and exclude=, or use ElasticNetPrior for L1 and L2 together."
+                        )
+                    new[param] = term
+        self.of |= new
+        self._listed += [(term.sources, term) for term in dict.fromkeys(new.values())]
         self.revision += 1
 
     def set_strength(self, term: Term, index: int, strength: Value) -> None:
@@ -138,7 +148,7 @@ class Terms:
     def live(self) -> list[Term]:
         """Return the terms that count now."""
         # torch.compile guards requires_grad only if it first meets the parameter in a list.
-        terms = [term for param, term in self._listed if param.requires_grad]
+        terms = [term for sources, term in self._listed if any(param.requires_grad for param in sources)]
         self.check_model()
         for term in terms:
             if isinstance(term.param, nn.UninitializedParameter):  # torch.compile cannot trace is_lazy.
@@ -147,7 +157,7 @@ class Terms:
 
     def check_model(self) -> None:
         """Raise if the model no longer holds the parameters that the priors are on."""
-        for holder, key, held in self._slots:
+        for holder, key, held in self._catalogue.slots:
             if (now := holder.get(key)) is not held and not _is_gathered(held, now):
                 self.catalogue()
                 return
@@ -155,9 +165,11 @@ class Terms:
     def catalogue(self) -> Catalogue:
         """List the model's parameters as they are now. Those with priors may have moved, but must be there."""
         catalogue = Catalogue(self.model)
-        gathered = {id(held) for holder, key, held in self._slots if _is_gathered(held, holder.get(key))}
-        for term in self:
-            if id(term.param) not in catalogue.entries and id(term.param) not in gathered:
+        gathered = {held for holder, key, held in self._catalogue.slots if _is_gathered(held, holder.get(key))}
+        for param, term in self.of.items():
+            if param in catalogue.entries:
+                term.refuse_ambiguity(catalogue.entries[param])
+            elif param not in gathered:
                 for entry in catalogue.entries.values():
                     if entry.param.requires_grad:
                         refuse_unsupported(entry.names[0], entry.param)
@@ -166,7 +178,7 @@ class Terms:
                     "weight_norm, to_empty and load_state_dict(assign=True). Attach after that step."
                 )
         if not gathered:
-            self._slots = catalogue.slots
+            self._catalogue = catalogue
         return catalogue
 
 

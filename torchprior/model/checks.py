@@ -1,10 +1,13 @@
 """Refuses priors that cannot be right on a parameter. Only global shapes are read, so all ranks refuse alike."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from torchprior.kernels.batch import wide_dtype
 from torchprior.model import sharding
+from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.parts import Density, Part, Sparse
 from torchprior.priors.values import Value, broadcasts
 
@@ -28,6 +31,23 @@ def checked(name: str, param: Tensor, part: Part) -> Part:
     if isinstance(part, Density) and not param.is_meta:
         part.value(sharding.local(param).detach().requires_grad_())
     return part
+
+
+def refuse_unreachable(name: str, parts: Sequence[Part], sources: Sequence[Tensor], stored: bool) -> None:
+    for part in parts:
+        if stored and isinstance(part.prior, DistributionPrior) and part.prior.bounded:
+            raise ValueError(
+                f"{part.prior!r} has a bounded support, and nothing keeps an optimizer from stepping {name!r} out of "
+                "it. Parametrize it, as with torch.nn.utils.parametrize.register_parametrization(module, name, "
+                "nn.Softplus()), and attach to the name that the model uses."
+            )
+    if not stored and any(map(sharding.is_sharded, sources)):
+        raise ValueError(f"{name!r} is computed from sharded tensors. Name those in on=, or leave them unsharded.")
+
+
+def is_zero(loc: Value) -> bool:
+    # One rank cannot tell for a sharded loc, and all ranks must give the same answer.
+    return not sharding.is_sharded(loc) and not (loc.any() if isinstance(loc, Tensor) else loc)
 
 
 def _check_setting(name: str, param: Tensor, part: Part, field: str, value: Value) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.model import sharding
+from torchprior.model import checks
 from torchprior.optim import densities, optimizers
 from torchprior.optim.hooks import Hooks
 from torchprior.optim.line_search import BoundPenalty
@@ -84,9 +84,9 @@ class Binding:
     def _assign(self) -> None:
         """Give each term to the optimizer that holds its parameter. Runs again when groups or terms change."""
         terms = self._terms
-        neighbours = {entry.param for entry in terms.catalogue().entries.values()}
+        neighbours = set(terms.catalogue().entries)
         owned: set[Tensor] = set()
-        shares: list[dict[tuple[bool, bool], list[Term]]] = [{} for _ in self._optimizers]
+        shares: list[dict[tuple[bool, bool], dict[Term, list[Tensor]]]] = [{} for _ in self._optimizers]
         for reference, share in zip(self._optimizers, shares, strict=True):
             if (optimizer := reference()) is None:
                 continue
@@ -94,11 +94,10 @@ class Binding:
             for group in optimizer.param_groups:
                 neighbours.update(group["params"])
                 for param in filter(terms.of.__contains__, group["params"]):
-                    _refuse_doubling(terms.of[param], optimizer, group, param in taken, param in owned)
+                    _refuse_conflicts(terms.of[param], optimizer, group, param in taken, param in owned)
                     owned.add(param)
-                    share.setdefault((bool(group.get("maximize")), bool(group.get("fused"))), []).append(
-                        terms.of[param]
-                    )
+                    alike = share.setdefault((bool(group.get("maximize")), bool(group.get("fused"))), {})
+                    alike.setdefault(terms.of[param], []).append(param)
             optimizers.refuse_unsupported(optimizer, any(term.sparse for chosen in share.values() for term in chosen))
         unowned = [param for param in terms.of if param not in owned]
         if lost := [terms.of[param].name for param in unowned if param.requires_grad]:
@@ -125,7 +124,7 @@ def _outline(optimizer: Optimizer | None) -> list[tuple]:
     return [(id(g["params"]), len(g["params"]), not g.get("weight_decay"), g.get("maximize")) for g in groups]
 
 
-def _refuse_doubling(term: Term, optimizer: Optimizer, group: dict[str, Any], taken: bool, owned: bool) -> None:
+def _refuse_conflicts(term: Term, optimizer: Optimizer, group: dict[str, Any], taken: bool, owned: bool) -> None:
     kind = type(optimizer).__name__
     if taken:
         raise ValueError(
@@ -134,13 +133,13 @@ def _refuse_doubling(term: Term, optimizer: Optimizer, group: dict[str, Any], ta
         )
     if owned:
         raise ValueError(f"{term.name!r} is in the optimizers twice, so its prior would be too. Keep it in one.")
-    if group.get("weight_decay") and not (term.sparse and _is_zero(term.sparse.loc)):
+    if term.sparse and not term.stores_zeros:
+        raise ValueError(
+            f"{term.name!r} is computed from other tensors, so no step can put it exactly at loc. Add "
+            "priors.penalty() to the loss, which gives no zeros, or attach to a stored tensor by its own name."
+        )
+    if group.get("weight_decay") and not (term.sparse and checks.is_zero(term.sparse.loc)):
         raise ValueError(
             f"{term.name!r} has a prior, and this {kind} also decays it (weight_decay={group['weight_decay']}), "
             "so it would be regularised twice. Give the optimizer weight_decay=0 for these parameters."
         )
-
-
-def _is_zero(loc: float | Tensor) -> bool:
-    # One rank cannot tell for a sharded loc, and all ranks must give the same answer.
-    return not sharding.is_sharded(loc) and not (loc.any() if isinstance(loc, Tensor) else loc)

@@ -86,7 +86,7 @@ class Hooks:
         for stepper in self._applied:
             stepper.after([layer() for layer in self._layers])
         for stepper in self._applied[:1]:
-            stepper.terms.count_step(stepper.chosen[0])
+            stepper.terms.count_step(next(iter(stepper.chosen)))
 
 
 def _open_steps(optimizer: Optimizer) -> int:

@@ -19,10 +19,10 @@ _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 most e
 
 
 class Stepper:
-    """Applies ``chosen``, from like parameter groups. Their gradients may share memory with the ``neighbours``'."""
+    """Applies terms to their ``chosen`` parameters, whose gradients may share memory with the ``neighbours``'."""
 
     def __init__(
-        self, terms: Terms, chosen: list[Term], neighbours: Sequence[Tensor], maximize: bool, fused: bool
+        self, terms: Terms, chosen: dict[Term, list[Tensor]], neighbours: Sequence[Tensor], maximize: bool, fused: bool
     ) -> None:
         self.terms, self.chosen, self.neighbours = terms, chosen, neighbours
         self.sign, self.fused = -1.0 if maximize else 1.0, fused
@@ -42,16 +42,17 @@ class Stepper:
         if not self.terms.multiplier and all(term.held is None for term in self.chosen):
             return []
         gradients = self._planned()
-        plan, (grads, pointers) = gradients.plan, gradients.collect()
-        if 0 in pointers:  # A parameter that has been replaced gets no more gradients.
+        plan, scale = gradients.plan, self.sign if grad_scale is None else self.sign * grad_scale.reshape(())
+        grads, pointers = gradients.collect()
+        # A parameter that has been replaced gets no more gradients. One that has been parametrized shows no sign.
+        if 0 in pointers or step % rollback.INTERVAL == 0:
             self.terms.check_model()
-        scale = self.sign if grad_scale is None else self.sign * grad_scale.reshape(())
         # A fused optimizer adds weight_decay in float32. We must round to the gradient's dtype, and in half
         # precision rounding to the nearest would lose a weak prior. A threshold that moves each step keeps it.
         dither = step * _GOLDEN % 1 if self.fused else None
         call = Call(plan.weights(), self.terms.multiplier, grads, pointers, scale, skip, dither)
         if plan.plain and call.multiplier:
-            densities.add_gradients(plan.plain, call)
+            densities.add_gradients(plan, self.chosen, call)
         for job in plan.jobs:
             own = _share(call, job)
             if job.batch.sparse:

@@ -48,7 +48,7 @@ class Watch:
         """Look the parameters up by name, since sharding puts new ones in their places."""
         model = self._model()
         entries = () if model is None else Catalogue(model).entries.values()
-        return [entry.param for entry in entries if not self.names.isdisjoint(entry.names)]
+        return [entry.param for entry in entries if not self.names.isdisjoint(entry.names + entry.used_names)]
 
     def notice(self, optimizer: Optimizer) -> None:
         if optimizer is self.optimizer():

@@ -4,7 +4,7 @@ from typing import Any, final
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Transform
+from torch.distributions import AffineTransform, Distribution, Transform, constraints
 
 from torchprior.priors.base import Prior
 from torchprior.priors.parts import Density, Part
@@ -18,6 +18,7 @@ class DistributionPrior(Prior):
     def __init__(self, distribution: Distribution) -> None:
         self.distribution = _converted(distribution, None, {})
         self.shape = distribution.batch_shape + distribution.event_shape
+        self.bounded = _is_bounded(distribution)
         self._copies: dict[tuple[torch.device, torch.dtype], Distribution] = {}
 
     def log_prob(self, w: Tensor) -> Tensor:
@@ -25,6 +26,10 @@ class DistributionPrior(Prior):
         if key not in self._copies:
             with outlasting():
                 self._copies[key] = _converted(self.distribution, w, {})
+        if self.bounded and not torch.compiler.is_compiling() and not self._copies[key].support.check(w).all():  # type: ignore[union-attr]
+            raise ValueError(
+                f"A weight is outside the support of {self!r}. Use a parametrization that keeps it inside."
+            )
         return self._copies[key].log_prob(w)
 
     def _part(self, names: Sequence[str], unit: float | None) -> Part:
@@ -46,6 +51,19 @@ class DistributionDensity(Density):
 
     def identity(self) -> str:
         return repr(self.prior)
+
+
+def _is_bounded(distribution: Any) -> bool:
+    # torch gives the real line as the support of any shifted or scaled distribution.
+    while all(isinstance(each, AffineTransform) for each in getattr(distribution, "transforms", [None])):
+        distribution = distribution.base_dist
+    try:
+        support = distribution.support
+    except NotImplementedError:  # A subclass need not state one.
+        return False
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support not in (None, constraints.real)
 
 
 def _converted(value: Any, like: Tensor | None, seen: dict[int, Any]) -> Any:

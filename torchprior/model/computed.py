@@ -1,0 +1,52 @@
+"""Values that a module computes from its stored parameters: by ``parametrize``, ``prune`` or a norm's hook."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+
+class Computed(NamedTuple):
+    module: nn.Module
+    name: str
+    stored: list[Tensor]  # what takes the place of the plain parameter
+    sources: list[Tensor]  # those, and any parameters of the function
+    masked: bool  # The value is the stored tensor times a pruning mask.
+
+    def value(self) -> Tensor:
+        """Compute the value anew, as in eval mode: with no dropout, and no step of a power iteration."""
+        module = self.module
+        if parametrize.is_parametrized(module, self.name):
+            functions: Any = module.parametrizations[self.name]  # type: ignore[index]
+            training = [each for each in functions.modules() if each.training]
+            try:
+                for each in training:
+                    each.training = False
+                return functions()
+            finally:
+                for each in training:
+                    each.training = True
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod) and hook._tensor_name == self.name:
+                return hook.apply_mask(module)
+            if isinstance(hook, WeightNorm) and hook.name == self.name:
+                return hook.compute_weight(module)
+            if isinstance(hook, SpectralNorm) and hook.name == self.name:
+                return hook.compute_weight(module, do_power_iteration=False)
+        return getattr(module, self.name)  # The function has been removed.
+
+
+def computed_by(module: nn.Module) -> Iterator[Computed]:
+    for name, functions in module._modules["parametrizations"].items() if parametrize.is_parametrized(module) else ():  # type: ignore[union-attr, operator]
+        masked = all(type(each).__name__ == "FakeSparsity" for each in functions)  # torch.ao's pruning mask
+        yield Computed(module, name, list(functions.parameters(recurse=False)), list(functions.parameters()), masked)
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod | WeightNorm | SpectralNorm):
+            name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
+            suffixes = ("_v", "_g") if isinstance(hook, WeightNorm) else ("_orig",)
+            stored = [getattr(module, name + suffix) for suffix in suffixes]
+            yield Computed(module, name, stored, stored, isinstance(hook, BasePruningMethod))

@@ -17,9 +17,11 @@ N, D = 1024, 20
 EXACT = {"fit_intercept": False, "tol": 1e-12, "max_iter": 100_000}
 
 
-def draw(seed, outputs=1):
+def draw(seed, outputs, correlation):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(N, D))
+    for column in range(1, D):  # Each input is correlated with the one before it.
+        x[:, column] = correlation * x[:, column - 1] + math.sqrt(1 - correlation**2) * x[:, column]
     truth = np.zeros((outputs, D))
     truth[:, :4] = rng.uniform(0.6, 1.2, (outputs, 4)) * rng.choice([-1, 1], (outputs, 4))
     return rng, x, x @ truth.T
@@ -28,9 +30,10 @@ def draw(seed, outputs=1):
 def group_lasso(x, y, strength):
     """Solve by proximal gradient descent, and check the optimality conditions."""
     w, gram, cross = np.zeros((y.shape[1], D)), x.T @ x / N, y.T @ x / N
-    for _ in range(500):
-        w = w - 0.5 * (w @ gram - cross)
-        w *= np.maximum(0, 1 - 0.5 * strength / np.linalg.norm(w, axis=0))
+    rate = 1 / np.linalg.norm(gram, 2)
+    for _ in range(3000):
+        w = w - rate * (w @ gram - cross)
+        w *= np.maximum(0, 1 - rate * strength / np.linalg.norm(w, axis=0))
     pull, norms = cross - w @ gram, np.linalg.norm(w, axis=0)
     np.testing.assert_allclose(pull[:, norms > 0], strength * w[:, norms > 0] / norms[norms > 0], atol=1e-12)
     assert (np.linalg.norm(pull[:, norms == 0], axis=0) < strength).all()
@@ -38,9 +41,9 @@ def group_lasso(x, y, strength):
 
 
 @cache
-def problem(name, seed):
+def problem(name, seed, correlation):
     """Return inputs, targets, the inverse link, the prior and the solution by another method."""
-    rng, x, clean = draw(seed, {"groups": 3, "large groups": 40}.get(name, 1))
+    rng, x, clean = draw(seed, {"groups": 3, "large groups": 40}.get(name, 1), correlation)
     y, link = clean + 0.5 * rng.normal(size=clean.shape), torch.clone
     if name == "lasso":
         prior, solution = LaplacePrior(strength=0.1), Lasso(0.1, **EXACT).fit(x, y).coef_
@@ -74,8 +77,8 @@ def level_then_falling(progress):
     return min(1, 1e-8 ** (1.5 * progress - 0.5))
 
 
-def solve(name, seed, optimizer, steps, schedule, rows):
-    x, y, link, prior, solution = problem(name, seed)
+def solve(name, seed, optimizer, steps, schedule, rows, correlation=0.0):
+    x, y, link, prior, solution = problem(name, seed, correlation)
     torch.manual_seed(seed)
     model = nn.Linear(D, y.shape[1], bias=False, dtype=torch.float64)
     optimizer = FIRST_ORDER[optimizer](model.parameters())
@@ -118,6 +121,20 @@ def test_minibatches_reach_the_same_zeros(name, optimizer):
         assert_same_weights(*found, 0.01)
 
 
+@pytest.mark.parametrize("optimizer", ["SGD", "momentum", "Adam", "RMSprop"])
+@pytest.mark.parametrize("name", ["lasso", "elastic net", "groups"])
+@pytest.mark.parametrize("correlation", [0.5, 0.8])
+def test_minibatches_reach_the_same_zeros_among_correlated_inputs(name, optimizer, correlation):
+    for seed in range(2):
+        found, solution = solve(name, seed, optimizer, 3200, lambda t: (1 - t) ** 3, shuffled, correlation)
+        torch.testing.assert_close(found, solution, rtol=0, atol=0.01)
+        # Under noise, an input on which the data pull within 1% of the strength may end on either side.
+        x, y, *_ = problem(name, seed, correlation)
+        pull = ((y - x @ solution.T).T @ x / N).norm(dim=0)
+        decided = solution.any(0) | (pull < 0.99 * (0.12 if name == "elastic net" else 0.1))
+        assert decided.sum() >= D - 1 and torch.equal(found[:, decided] == 0, solution[:, decided] == 0)
+
+
 @pytest.mark.parametrize("optimizer", FIRST_ORDER)
 @pytest.mark.parametrize(
     ("targets", "strength", "expected"), [((3.0,), 0.5, (2.5,)), ((3.0,), 2, (1.0,)), ((3.0, 0.5), 1, (2.0, 0.0))]
@@ -132,10 +149,12 @@ def test_soft_threshold_of_a_quadratic(optimizer, targets, strength, expected):
 
 def test_default_adamw_decay_does_not_disturb_the_zeros():
     model = weights(0.1, 0.1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03, betas=(0.9, 0.9))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.03)
     torchprior.attach(model, LaplacePrior(strength=1)).bind(optimizer)
-    found = descend(model, optimizer, lambda w: w - torch.tensor([3, 0.5]), 1500, level_then_falling)
-    assert_same_weights(found, weights(2, 0).weight.detach(), 1e-6)
+    found = descend(model, optimizer, lambda w: w - torch.tensor([3, 0.5]), 1500, lambda _: 1)
+    # AdamW rests where the gradient, the prior's included, is -weight_decay * sqrt(v) * w.
+    root = (optimizer.state[model.weight]["exp_avg_sq"][0, 0].item() / (1 - 0.999**1500)) ** 0.5
+    assert_same_weights(found, weights(2 / (1 + 0.01 * root), 0).weight.detach(), 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])

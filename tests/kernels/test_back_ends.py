@@ -147,3 +147,5 @@ def test_half_precision_matches_eager(monkeypatch, back_end, dtype):
     actual, _ = trace(monkeypatch, choice, device, dtype, elastic, False, starts)
     for got, wanted in zip(actual, expected, strict=True):
         torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)
+        # A gradient that is rounded the other way can cancel a weight by chance, or fail to.
+        assert ((got == 0) != (wanted == 0)).sum() <= 0.005 * (wanted == 0).sum()

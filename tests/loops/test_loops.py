@@ -8,6 +8,7 @@ from torch.nn.functional import mse_loss
 from tests.loops.plain import ADAM, SGD, STEPS, plain, set_up
 from tests.problems import assert_same_weights, batches, flat, mlp, train, weights
 from torchprior import GaussianPrior, LaplacePrior, attach
+from torchprior.optim.hooks import open_steps
 
 
 @pytest.mark.parametrize("parts", [1, 2, 7])
@@ -151,6 +152,18 @@ def test_a_subclass_and_a_step_that_raises(prior, trouble, again):
                 closure(*batch)
         optimizer.step(partial(closure, *batch) if again == "closure" else None)
     assert_same_weights(flat(model), expected)
+
+
+def test_torchs_step_wrapper_can_be_found_on_the_stack():
+    """If this fails, torch has changed ``Optimizer.profile_hook_step``, and ``hooks.open_steps`` must follow it.
+
+    Until it does, a subclass that calls ``super().step()`` gets its prior twice.
+    """
+    model, counts = mlp(), []
+    other, optimizer = ADAM(model.parameters()), Moody(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: counts.append((open_steps(optimizer), open_steps(other))))
+    optimizer.step()
+    assert counts == [(1, 0), (2, 0)] and open_steps(optimizer) == 0
 
 
 def test_foreach_nesterov_overwrites_gradients(prior):

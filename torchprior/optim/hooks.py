@@ -35,7 +35,7 @@ class Hooks:
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
         # An open step is either a subclass calling super().step(), or one that raised and so never closed.
         failed = self._depth > 0
-        self._depth = _open_steps(optimizer) if failed else 1
+        self._depth = open_steps(optimizer) if failed else 1
         if self._depth > 1:
             return None
         retry, self._applied = failed and self._applied is not None, None
@@ -75,7 +75,7 @@ class Hooks:
         self._applied = steppers
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._depth = _open_steps(optimizer) - 1 if self._depth > 1 else 0
+        self._depth = open_steps(optimizer) - 1 if self._depth > 1 else 0
         if self._depth > 0:
             return
         if self._applied is None:
@@ -89,8 +89,11 @@ class Hooks:
             stepper.terms.count_step(next(iter(stepper.chosen)))
 
 
-def _open_steps(optimizer: Optimizer) -> int:
-    """Count the frames on the stack in which torch is running this optimizer's hooks and step."""
+def open_steps(optimizer: Optimizer) -> int:
+    """Count the frames on the stack in which torch is running this optimizer's hooks and step.
+
+    This reads torch's local variables. A test in ``tests/loops/test_loops.py`` fails if torch changes them.
+    """
     count, frame, source = 0, inspect.currentframe(), inspect.getfile(Optimizer)
     while frame is not None:
         code = frame.f_code

@@ -12,7 +12,7 @@ from scipy import integrate, stats
 from torch import distributions, nn
 
 import torchprior
-from tests.problems import assert_same_weights, batches, mlp, train, weights
+from tests.problems import assert_same_weights, batches, mlp, recipe, train, weights
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior, Prior
 
 
@@ -31,6 +31,7 @@ def normalised(shape):
 
 
 COVARIANCE = [[1.0, 0.5], [0.5, 2.0]]
+SechPrior = recipe("code.md", "SechPrior", __name__=__name__)  # the docs' example of a new prior
 MIXTURE = distributions.MixtureSameFamily(
     distributions.Categorical(f64(0.25, 0.75)), distributions.Normal(f64(0, 0), f64(0.5, 2))
 )
@@ -49,6 +50,7 @@ CASES = [
         GroupLaplacePrior(0.7),  # The radius is gamma-distributed, and the angle uniform.
         lambda w: stats.gamma(2, scale=0.7).logpdf(r := np.hypot(*w.T)) - np.log(math.tau * r),
     ),
+    (SechPrior(0.7), stats.hypsecant(0, 0.7).logpdf),
     (Logistic(), stats.logistic.logpdf),
     (distributions.StudentT(8.0, 0.0, 0.5), stats.t(8, 0, 0.5).logpdf),
     (MIXTURE, lambda w: np.log(0.25 * stats.norm.pdf(w, 0, 0.5) + 0.75 * stats.norm.pdf(w, 0, 2))),
@@ -58,7 +60,7 @@ CASES = [
     ),
 ]
 PRIORS = [prior for prior, _ in CASES]
-BUILT_IN = [prior for prior in PRIORS if type(prior).__name__ in torchprior.__all__]
+BUILT_IN = [prior for prior in PRIORS if type(prior).__name__ in [*torchprior.__all__, "SechPrior"]]
 
 
 def label(value):
@@ -72,7 +74,7 @@ def attached(prior, w, **options):
 
 def test_every_public_prior_is_listed():
     classes = {item for item in vars(torchprior).values() if inspect.isclass(item) and issubclass(item, Prior)}
-    assert classes - {Prior} == set(map(type, BUILT_IN))
+    assert classes - {Prior} == set(map(type, BUILT_IN)) - {SechPrior}
 
 
 @pytest.mark.parametrize(("prior", "reference"), CASES, ids=label)
@@ -162,7 +164,7 @@ def test_priors_are_immutable_picklable_values(prior):
     assert pickle.loads(pickle.dumps(prior)) == prior == copy.deepcopy(prior)
     assert len({prior, copy.copy(prior)}) == 1
     assert [other == prior for other in BUILT_IN].count(True) == 1
-    with pytest.raises(AttributeError, match="immutable"):
+    with pytest.raises(AttributeError, match="immutable|cannot assign"):
         prior.scale = 2.0
 
 

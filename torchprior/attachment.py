@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.distributions import Distribution
 from torch.optim import Optimizer
 
 from torchprior.core import density, report
@@ -14,12 +13,12 @@ from torchprior.core.terms import Terms
 from torchprior.model.selection import Selector
 from torchprior.optim.binding import Binding
 from torchprior.optim.line_search import BoundPenalty
-from torchprior.priors.base import Prior
+from torchprior.priors.stack import Stack
 
 
 def attach(
     model: nn.Module,
-    prior: Prior | Distribution,
+    prior: Stack,
     *,
     on: "Selector | None" = None,
     exclude: "Selector | None" = None,
@@ -30,7 +29,8 @@ def attach(
 
     Args:
         model: Any module.
-        prior: A :class:`Prior`, or a ``torch.distributions.Distribution``.
+        prior: A :class:`Prior`, a ``torch.distributions.Distribution``, or a list of those with at most one
+            sparse prior in it.
         on: Which parameters: a glob on names, a module type, a submodule, a parameter, ``WEIGHTS``, a
             predicate ``(name, parameter)``, or a list of those. By default all, as with ``weight_decay``.
         exclude: Parameters to leave out, in the same forms.
@@ -62,10 +62,8 @@ class Priors:
         self._bound_penalty = BoundPenalty(self._penalty)
         self._bindings: list[Binding] = []
 
-    def add(
-        self, prior: Prior | Distribution, *, on: "Selector | None" = None, exclude: "Selector | None" = None
-    ) -> Self:
-        """Put another prior on other parameters, and return ``self``."""
+    def add(self, prior: Stack, *, on: "Selector | None" = None, exclude: "Selector | None" = None) -> Self:
+        """Put another prior, or a list of them, on other parameters, and return ``self``."""
         if self._bindings:
             raise RuntimeError("Priors cannot be added while bound. Add them first, or call remove() on the handle.")
         self._terms.add(prior, on, exclude)

@@ -78,6 +78,7 @@ PRIORS = {
     "elastic": elastic,
     "rows": lambda _: GroupLaplacePrior(strength=0.1),
     "student": lambda _: distributions.StudentT(3.0, 0.0, 0.5),
+    "stack": lambda model: [GaussianPrior(strength=0.05, loc=model.state_dict()), GaussianPrior(strength=0.02)],
 }
 ADAM = partial(torch.optim.Adam, lr=0.05)
 ENGINES = {
@@ -306,7 +307,7 @@ CASES = {
 }
 CASES |= {
     f"{engine} resumes, {prior}": partial(resumes, engine, prior)
-    for engine, prior in product(["DDP", "ZeRO", "FSDP2"], ["elastic", "rows"])
+    for engine, prior in product(["DDP", "ZeRO", "FSDP2"], ["elastic", "rows", "stack"])
 }
 CASES |= {
     f"tensor parallel, {prior!r}, {way}": partial(tensor_parallel, prior, way)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.model import sharding
+from torchprior.priors.stack import product
 from torchprior.priors.values import Value
 
 
@@ -17,7 +18,7 @@ def log_prob(terms: Terms) -> Tensor:
 
 def _log_prob(term: Term, unit: float | None) -> Tensor:
     # A tuner that holds zeros has taken the sparse strength off. Like the multiplier, that is no part of the density.
-    [part] = term.placed() if term.held is None else term.place(term.stated)
+    part = product(term.placed() if term.held is None else term.place(term.stated))
     if unit is None:
         raise ValueError(
             f"{part.prior!r} is a density only beside a data-set size. Pass dataset_size= to attach to use log_prob()."

@@ -35,6 +35,11 @@ class Term:
         self.memory: Memory | None = None
         self.version: int | None = None  # of the weights, as the last bound step left them
         self._placed: tuple[Any, tuple[Part, ...]] = (None, ())
+        if len(sparse := [part.prior for part in self.parts if isinstance(part, Sparse)]) > 1:
+            raise ValueError(
+                f"A list may hold one sparse prior, and this one has {sparse}. Put them on different parameters, or "
+                "add the penalty() of a second attach() to the loss, which gives no zeros."
+            )
         self.refuse_ambiguity(entry)
         checks.refuse_unreachable(self.name, self.parts, self.sources, self.stores_zeros)
         if self.trainable and not is_lazy(self.param):

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from torchprior.core.term import Term
 from torchprior.kernels.batch import Memory
@@ -17,9 +16,8 @@ from torchprior.model import sharding
 from torchprior.model.catalogue import Catalogue
 from torchprior.model.checks import refuse_unsupported
 from torchprior.model.selection import Meaning, Selector, Stale, flattened, select
-from torchprior.priors.base import Prior
-from torchprior.priors.distribution import DistributionPrior
 from torchprior.priors.parts import Part
+from torchprior.priors.stack import Stack, as_priors
 from torchprior.priors.values import Value, outlasting, refuse_trainable, tensor_like
 
 
@@ -51,15 +49,9 @@ class Terms:
             return None
         return (1.0 if self.mse_noise is None else 2 * self.mse_noise**2) / self.dataset_size
 
-    def add(self, prior: Prior | Distribution, on: "Selector | None", exclude: "Selector | None" = None) -> None:
-        """Put ``prior`` on more parameters: on all of them, or on none if one is refused."""
-        if isinstance(prior, Distribution):
-            prior = DistributionPrior(prior)
-        if not isinstance(prior, Prior):
-            raise TypeError(
-                "A prior is an instance such as GaussianPrior(scale=0.1), of a Prior subclass or of a "
-                f"torch.distributions.Distribution, got {prior!r}."
-            )
+    def add(self, given: Stack, on: "Selector | None", exclude: "Selector | None" = None) -> None:
+        """Put priors on more parameters: on all of them, or on none if one is refused."""
+        priors = as_priors(given)
         selectors = flattened(self.model if on is None else on), flattened(() if exclude is None else exclude)
         try:
             chosen = select(self._catalogue, *selectors, fresh=not self.of)
@@ -68,12 +60,12 @@ class Terms:
         new: dict[Tensor, Term] = {}
         for entry, meaning in chosen.items():
             if not (entry.param in new and meaning is Meaning.USED):  # Several stored tensors may make one value.
-                term = Term(entry, meaning, [prior], self.unit, len(self.of))
+                term = Term(entry, meaning, priors, self.unit, len(self.of))
                 for param in term.sources:
                     if other := self.of.get(param) or new.get(param):
                         raise ValueError(
-                            f"{other.name!r} already has the prior {other.parts[0].prior!r}, and takes only "
-                            "one. Separate them with on= and exclude=, or use ElasticNetPrior for L1 and L2 together."
+                            f"{other.name!r} already has the prior {other.parts[0].prior!r}. Separate the two with on= "
+                            "and exclude=. If you want both, give them as one list: attach(model, [first, second])."
                         )
                     new[param] = term
         self.of |= new

@@ -129,7 +129,7 @@ def _refuse_conflicts(term: Term, optimizer: Optimizer, group: dict[str, Any], t
     if taken:
         raise ValueError(
             f"{term.name!r} already has a prior bound to this {kind}, and would get two. "
-            "Call remove() on the handle of the first bind(), or narrow on=."
+            "Call remove() on the handle of the first bind(), narrow on=, or attach both as one list."
         )
     if owned:
         raise ValueError(f"{term.name!r} is in the optimizers twice, so its prior would be too. Keep it in one.")
@@ -138,7 +138,7 @@ def _refuse_conflicts(term: Term, optimizer: Optimizer, group: dict[str, Any], t
             f"{term.name!r} is computed from other tensors, so no step can put it exactly at loc. Add "
             "priors.penalty() to the loss, which gives no zeros, or attach to a stored tensor by its own name."
         )
-    if group.get("weight_decay") and not (term.sparse and checks.is_zero(term.sparse.loc)):
+    if group.get("weight_decay") and not (term.parts == (term.sparse,) and checks.is_zero(term.parts[0].loc)):
         raise ValueError(
             f"{term.name!r} has a prior, and this {kind} also decays it (weight_decay={group['weight_decay']}), "
             "so it would be regularised twice. Give the optimizer weight_decay=0 for these parameters."

@@ -91,6 +91,7 @@ def test_summary():
         "c.weight 1x1 none - - 2 0.0% frozen",
         "Assumes mse_loss over 1,000 target values, with noise of standard deviation 2.",
         "A Gaussian strength is the weight_decay of SGD or Adam that it equals.",
+        "Runs on Numba.",
     ]
     assert "negative log-likelihood of 9 " in attach(model, torch.distributions.Cauchy(0, 1), dataset_size=9).summary()
 

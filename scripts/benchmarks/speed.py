@@ -5,9 +5,12 @@ Each rival adds a prior's gradient to gradients that are already there. A bound 
 """
 
 import argparse
+import math
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torchvision
@@ -15,6 +18,7 @@ from torch import nn
 
 import torchprior
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
+from torchprior.optim.rollback import INTERVAL
 
 S = 1e-4
 STUDENT = torch.distributions.StudentT(3.0, 0.0, 0.1, validate_args=False)
@@ -51,7 +55,10 @@ class Idle(torch.optim.Optimizer):
 
 
 def race(runners, seconds, device, between=lambda: None):
-    """Return each runner's median time. They take turns, so that drift in the machine hits all alike."""
+    """Return each runner's median time. They take turns, so that drift in the machine hits all alike.
+
+    A runner is a function, or a ``Bound``. Within a turn the mean counts, so that work done now and then counts too.
+    """
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
 
     def once(run):
@@ -62,13 +69,29 @@ def race(runners, seconds, device, between=lambda: None):
         wait()
         return time.perf_counter() - start
 
-    repeats = {name: max(1, min(200, int(0.01 / min(once(run) for _ in range(2))))) for name, run in runners.items()}
+    def turn(runner, repeats):
+        if not isinstance(runner, Bound):
+            return statistics.fmean(once(runner) for _ in range(repeats))
+        with runner.priors.bind(runner.optimizer):
+            once(runner.run)  # The first step after bind() prepares the kernels.
+            return statistics.fmean(once(runner.run) for _ in range(math.ceil(repeats / runner.cycle) * runner.cycle))
+
+    repeats = {name: max(1, min(192, int(0.01 / min(turn(r, 1) for _ in range(2))))) for name, r in runners.items()}
     times = {name: [] for name in runners}
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or min(map(len, times.values())) < 5:
-        for name, run in runners.items():
-            times[name].append(statistics.median(once(run) for _ in range(repeats[name])))
+        for name, runner in runners.items():
+            times[name].append(turn(runner, repeats[name]))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+class Bound(NamedTuple):
+    """Priors that are bound only during their own turn. ``cycle`` steps hold each kind of work once."""
+
+    priors: torchprior.Priors
+    optimizer: torch.optim.Optimizer
+    run: Callable
+    cycle: int = 1
 
 
 def by_hand(term, params):
@@ -77,11 +100,6 @@ def by_hand(term, params):
 
 def backward_of(penalty):
     return lambda: penalty().backward()
-
-
-def bound(model, prior, optimizer):
-    attach(model, prior).bind(optimizer)
-    return optimizer
 
 
 def prior_alone(model, args):
@@ -98,16 +116,18 @@ def prior_alone(model, args):
         ("Gaussian", "foreach"): lambda: torch._foreach_add_(grads, weights, alpha=S),
         ("Laplace", "foreach"): lambda: torch._foreach_add_(grads, torch._foreach_sign(weights), alpha=S),
     }
-    for name, (prior, term) in PRIORS.items():
+    for name in args.priors:
+        prior, term = PRIORS[name]
         loop = partial(by_hand, term, params)
         runners[name, "loop"] = backward_of(loop)
         if args.compile and name in ("Gaussian", "Laplace"):
             runners[name, "compiled"] = backward_of(torch.compile(loop))
         runners[name, "penalty()"] = backward_of(attach(model, prior).penalty)
-        runners[name, "bind"] = bound(model, prior, Idle(params)).step
+        priors, idle = attach(model, prior), Idle(params)
+        runners[name, "bind"] = Bound(priors, idle, idle.step, INTERVAL if priors.masks() else 1)
     # A new version marks the gradients as new, as a backward pass would.
     times = race(runners, args.seconds, args.device, partial(torch.autograd.graph.increment_version, grads))
-    for name in PRIORS:
+    for name in args.priors:
         times[name, "bind"] -= times["idle"]
     times["Gaussian", "weight_decay"] = times["SGD with decay"] - times["SGD"]
     return times
@@ -125,10 +145,11 @@ def whole_step(model, shape, args):
 
     plain = sgd()
     runners = {"no prior": partial(step, plain), ("Gaussian", "weight_decay"): partial(step, sgd(weight_decay=S))}
-    for name, (prior, term) in PRIORS.items():
+    for name in args.priors:
+        prior, term = PRIORS[name]
         runners[name, "loop"] = partial(step, plain, partial(by_hand, term, params))
         runners[name, "penalty()"] = partial(step, plain, attach(model, prior).penalty)
-        runners[name, "bind"] = partial(step, bound(model, prior, sgd()))
+        runners[name, "bind"] = Bound(attach(model, prior), plain, partial(step, plain))
     return race(runners, args.seconds, args.device)
 
 
@@ -136,6 +157,7 @@ def table(title, results, ratio, mean=False):
     print(f"\n{title}\n\n| | {' | '.join(results)} |{' geometric mean |' * mean}")
     print("|---" * (len(results) + 1 + mean) + "|")
     keys = [key for key in next(iter(results.values())) if isinstance(key, tuple)]
+    keys = [key for key in keys if (key[0], "loop") in keys]
     for key in sorted(keys, key=lambda key: list(PRIORS).index(key[0])):
         ratios = [ratio(times, key) for times in results.values()]
         if mean and key[1] == "loop":
@@ -153,9 +175,10 @@ def main():
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--whole-step", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--channels-last", action="store_true")
-    parser.add_argument("--float64", action="store_true")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "float64", "bfloat16", "float16"])
+    parser.add_argument("--priors", nargs="+", default=list(PRIORS), choices=list(PRIORS))
     args = parser.parse_args()
-    torch.set_default_dtype(torch.float64 if args.float64 else torch.float32)
+    torch.set_default_dtype(getattr(torch, args.dtype))
     alone, whole = {}, {}
     for name in args.models:
         torch.manual_seed(0)
@@ -168,7 +191,8 @@ def main():
         if args.whole_step:
             whole[name] = whole_step(model, shape, args)
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"torch {torch.__version__}, {hardware}. The floor in microseconds:")
+    runs_on = attach(model, PRIORS["Laplace"][0]).summary().splitlines()[-1]
+    print(f"torch {torch.__version__}, {hardware}, {args.dtype}. {runs_on} The floor in microseconds:")
     print(", ".join(f"{name} {times['floor'] * 1e6:.1f}" for name, times in alone.items()))
     table("Times faster than the loop and its backward", alone, lambda t, key: t[key[0], "loop"] / t[key], True)
     table("Time, in floors", alone, lambda t, key: t[key] / t["floor"])

@@ -1,6 +1,7 @@
 """Each compiled back end against the eager one. Without a GPU, Triton's interpreter runs its kernels."""
 
 import os
+from itertools import product
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 import torchprior
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
 from torchprior.attachment import terms_of
-from torchprior.kernels import eager
+from torchprior.kernels import pieces
 
 CUDA = torch.cuda.is_available()
 BACK_ENDS = {
@@ -69,6 +70,7 @@ PRIORS = {
     "columns": lambda m: GroupLaplacePrior(strength=2.0, dim=1),
     "last-tensors": lambda m: GroupLaplacePrior(strength=each(m, lambda p: torch.arange(p.shape[-1]) % 3), dim=-1),
 }
+GROUPS = ("rows", "columns", "last-tensors")
 
 
 def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
@@ -114,8 +116,9 @@ def two_threads():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("dtype", "poison"), [(torch.float32, False), (torch.float32, True), (torch.float64, True)])
-@pytest.mark.parametrize("prior", PRIORS)
-@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize(
+    ("back_end", "prior"), [case for case in product(BACK_ENDS, PRIORS) if case[0] != "triton" or case[1] not in GROUPS]
+)
 def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype, poison):
     choice, device, batch_class = BACK_ENDS[back_end]
     if device == "cuda" and not CUDA:
@@ -123,9 +126,9 @@ def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype
     if back_end == "triton":
         pytest.importorskip("triton")
         assert CUDA or os.environ["TRITON_INTERPRET"] == "1"
-        if prior in ("rows", "columns", "last-tensors"):
-            batch_class = "EagerBatch"
-    monkeypatch.setitem(eager.BUCKET, "cpu", 5000)
+    if back_end != "numba" and prior in GROUPS:
+        batch_class = "EagerGroups"
+    monkeypatch.setitem(pieces.ROUND, "cpu", 5000)
     starts = {}
     expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], poison, starts)
     actual, used = trace(monkeypatch, choice, device, dtype, PRIORS[prior], poison, starts)
@@ -135,17 +138,20 @@ def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype
         assert torch.equal(got == 0, wanted == 0)
 
 
-@pytest.mark.parametrize("back_end", ["triton", "cuda-default"])
+@pytest.mark.parametrize(
+    ("back_end", "prior"),
+    [("triton", "elastic"), *product(["numba", "cuda-default"], ["gaussian", "elastic", "rows"])],
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_matches_eager(monkeypatch, back_end, dtype):
+def test_half_precision_matches_eager(monkeypatch, back_end, prior, dtype):
     choice, device, _ = BACK_ENDS[back_end]
     if device == "cuda" and not CUDA:
         pytest.skip("needs a GPU")
     pytest.importorskip("triton")
     starts = {}
-    expected, _ = trace(monkeypatch, "eager", "cpu", dtype, elastic, False, starts)
-    actual, _ = trace(monkeypatch, choice, device, dtype, elastic, False, starts)
+    expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], False, starts)
+    actual, _ = trace(monkeypatch, choice, device, dtype, PRIORS[prior], False, starts)
     for got, wanted in zip(actual, expected, strict=True):
         torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)
         # A gradient that is rounded the other way can cancel a weight by chance, or fail to.
-        assert ((got == 0) != (wanted == 0)).sum() <= 0.005 * (wanted == 0).sum()
+        assert prior == "gaussian" or ((got == 0) != (wanted == 0)).sum() <= 0.005 * (wanted == 0).sum()

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.problems import Idle
 from torchprior import GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
-from torchprior.kernels import eager
+from torchprior.kernels import pieces
 
 PRIORS = [GaussianPrior(strength=0.1), LaplacePrior(strength=0.1), GroupLaplacePrior(strength=0.1)]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -57,7 +57,7 @@ def test_torch_ops_make_no_model_sized_temporary(monkeypatch, prior):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", "eager")
     _, step = stepper(prior, [(500, 2000)])
     step()
-    assert max(allocations(step), default=0) <= 2 * 8 * eager.BUCKET["cpu"]
+    assert max(allocations(step), default=0) <= 4 * pieces.ROUND["cpu"]
 
 
 @pytest.mark.parametrize("prior", [*PRIORS[:2], torch.distributions.Cauchy(0, 1)], ids=repr)
@@ -161,7 +161,7 @@ def test_a_damaged_cache_is_written_anew(monkeypatch, tmp_path, suffix, kept):
     from torchprior.kernels import cpu
 
     def penalty():
-        monkeypatch.setattr(cpu, "_kernel", cache(cpu._kernel.__wrapped__))  # as in a new process
+        monkeypatch.setattr(cpu, "_kernels", cache(cpu._kernels.__wrapped__))  # as in a new process
         return attach(nn.ParameterList([torch.ones(3)]), GaussianPrior(strength=2)).penalty()
 
     monkeypatch.setattr(cpu.numba.config, "CACHE_DIR", str(tmp_path))
@@ -177,20 +177,32 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
         attach(nn.Linear(1, 1), PRIORS[0]).penalty()
 
 
-def test_the_triton_kernel_compiles_for_a_gpu(tmp_path):
+def test_the_triton_kernel_moves_128_bits_at_a_time(tmp_path):
+    """A full, aligned block must not use more of the narrow loads and stores than its few scalars need."""
     pytest.importorskip("triton")
-    code = """
-import triton, triton.language as tl
+    code = r"""
+import re, triton, triton.language as tl
 from triton.backends.compiler import GPUTarget
 from torchprior.kernels import batch, cuda
+
+def accesses(function, types, arch, **fixed):
+    fixed |= dict(WIDE=tl.float32, BLOCK=cuda.BLOCK, MANY_LOC=1, MANY_L1=0, MANY_L2=0, MASKED=1)
+    names = function.arg_names
+    source = triton.compiler.ASTSource(function, dict(zip(names, types + ["constexpr"] * len(fixed))), fixed)
+    found = re.findall(r"(?:ld|st)\.global\S*", triton.compile(source, target=GPUTarget("cuda", arch, 32)).asm["ptx"])
+    wide = sum(bool(re.search(r"v4\.\w32|v2\.\w64", each)) for each in found)
+    return wide, len(found) - wide
+
 for op in batch.Op:
-    fixed = dict(OP=op.name, REAL=tl.bfloat16, WIDE=tl.float32, BLOCK=cuda.BLOCK, MANY_LOC=1, MANY_L1=0, MANY_L2=0)
-    fixed |= dict(MASKED=1, SPACING=1 << 16)
-    types = dict(rows="*i64", blocks="*i64", grads="*i64", numbers="*fp32", results="*fp32")
-    source = triton.compiler.ASTSource(cuda._kernel, types | dict.fromkeys(fixed, "constexpr"), fixed)
-    print(len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]) > 0)
+    for arch, real, spacing in [(80, tl.float32, 0), (90, tl.bfloat16, 1 << 16)]:
+        fixed = dict(OP=op.name, REAL=real, SPACING=spacing)
+        wide, narrow = accesses(cuda._block, ["*i64", "i64", "*i64", "*fp32", "*fp32"], arch, WHOLE=True, **fixed)
+        print(wide, narrow, accesses(cuda._kernel, ["*i64"] * 3 + ["*fp32"] * 2, arch, **fixed)[0])
 """
-    assert run(code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path)) == ["True"] * 5
+    counts = list(map(int, run(code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path))))
+    assert len(counts) == 30
+    for wide, narrow, wide_in_kernel in zip(counts[::3], counts[1::3], counts[2::3], strict=True):
+        assert wide_in_kernel >= wide >= 4 and narrow <= 20
 
 
 @needs_gpu

@@ -30,6 +30,8 @@ class Penalty:
         weights = plan.weights()
         inputs = [weights[row] for job in plan.jobs for row in job.rows]
         total = _Node.apply(plan, terms.multiplier, *inputs) if inputs else None
+        if total is not None and not plan.plain:
+            return total
         return self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
 
     def _plus(self, total: Tensor | None, parts: Sequence[tuple[Term, Part]]) -> Tensor:
@@ -52,7 +54,13 @@ class _Node(torch.autograd.Function):
         sums: dict[Hashable, Tensor] = {}
         for batch, rows, _, ranks in plan.jobs:
             value, weights = batch.run(Op.VALUE, Call(weights[: len(rows)], multiplier)), weights[len(rows) :]
-            value = value if isinstance(value, Tensor) else torch.scalar_tensor(value, dtype=batch.wide, device="cpu")
+            value = (
+                value
+                if isinstance(value, Tensor)
+                else torch.scalar_tensor(value, dtype=batch.wide, device=batch.device)
+            )
+            if len(plan.jobs) == 1 and ranks is None:
+                return value
             value = value.to(plan.jobs[0].batch.device)
             sums[ranks] = sums[ranks] + value if ranks in sums else value
         total, *rest = (sharding.summed(ranks, value) for ranks, value in sums.items())
@@ -61,9 +69,10 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         plan, weights = ctx.plan, ctx.saved_tensors
-        if (create_graph := torch.is_grad_enabled()) or not plan.is_in_place():
+        if (create_graph := torch.is_grad_enabled()) or not plan.is_current():
             with torch.enable_grad():
-                weights = [w.view_as(w) for w in weights]  # A parameter is here once for each of its parts.
+                # A parameter is here once for each of its parts, and each needs a gradient of its own.
+                weights = [w.view_as(w) if w.requires_grad else w.detach().requires_grad_() for w in weights]
                 parts = (part for job in plan.jobs for part in job.parts)
                 values = [ctx.multiplier * part.value(w) for part, w in zip(parts, weights, strict=True)]
             scales = [scale.to(value) for value in values]

@@ -1,7 +1,6 @@
 """Terms sorted into batches for the kernels, and the check that this still describes them."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from operator import attrgetter
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.kernels import back_end, batch_key
+from torchprior.kernels import batch_key, make_batch
 from torchprior.kernels.batch import Batch, Operands
 from torchprior.model import checks, sharding
 from torchprior.priors.parts import Part, Sparse
@@ -29,14 +28,12 @@ class Plan:
     @outlasting()
     def __init__(self, terms: Terms, chosen: Iterable[Term], stepping: bool) -> None:
         self._terms, self._revision = terms, terms.revision
-        self._watched = [param for term in chosen for param in term.sources]
-        self._trainable = [param.requires_grad for param in self._watched]
-        self._lazy = [param for param in self._watched if is_lazy(param)]
         self.terms = [term for term in chosen if term.trainable and not is_lazy(term.param)]
         self.params: list[Tensor] = [term.param for term in self.terms]
         self.sharded = any(map(sharding.is_sharded, self.params))
         weights = [w.detach() for w in self.weights()]
-        self._places, self.sizes = _places(weights), [w.nbytes for w in weights]
+        self._places = self._where()
+        self.addresses, self.sizes = [w.data_ptr() for w in weights], [w.nbytes for w in weights]
         self.plain: list[tuple[int, Part]] = []
         alike: dict[tuple, list[tuple[int, Part, Tensor, Operands]]] = {}
         for row, (term, w) in enumerate(zip(self.terms, weights, strict=True)):
@@ -55,28 +52,28 @@ class Plan:
         self.jobs: list[Job] = []
         for (ranks, *_), members in alike.items():
             rows, parts, tensors, items = map(list, zip(*members, strict=True))
-            self.jobs.append(Job(back_end(tensors[0], items[0])(tensors, items), rows, parts, ranks))
+            self.jobs.append(Job(make_batch(tensors, items), rows, parts, ranks))
         self.jobs.sort(key=lambda job: job.batch.sparse)  # The zeros rule must see the smooth parts' gradients.
+        planned = set() if self.sharded else set(self.params)  # A shard does not say whether its parameter is frozen.
+        self._others = [param for term in chosen for param in term.sources if param not in planned]
+        self._others += [tensor for job in self.jobs for tensor in job.batch.addressed]
+        self._others_were = self._of_others()
 
     def weights(self) -> list[Tensor]:
         """Return this rank's share of each parameter."""
         return list(map(sharding.local, self.params)) if self.sharded else self.params
 
     def is_current(self) -> bool:
+        """Say whether the terms are as they were, and each tensor is where and as the kernels expect it."""
         return (
             self._revision == self._terms.revision
-            and [param.requires_grad for param in self._watched] == self._trainable
-            and (not self._lazy or all(map(is_lazy, self._lazy)))
-            and self.is_in_place()
+            and self._where() == self._places
+            and (not self._others or self._of_others() == self._others_were)
         )
 
-    def is_in_place(self) -> bool:
-        """Say whether each weight is still at the address that the kernels have for it."""
-        return _places(self.weights()) == self._places and all(job.batch.is_in_place() for job in self.jobs)
+    def _where(self) -> list:
+        weights = [w.detach() for w in self.weights()] if self.sharded else self.params
+        return [(w.data_ptr(), w.stride(), w.nbytes, w.dtype, w.requires_grad) for w in weights]
 
-
-def _places(weights: Sequence[Tensor]) -> list:
-    return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_SIZE_AND_DTYPE, weights)]
-
-
-_SIZE_AND_DTYPE = attrgetter("nbytes", "dtype")
+    def _of_others(self) -> list:
+        return [None if is_lazy(t) else (t.requires_grad, sharding.is_sharded(t) or t.data_ptr()) for t in self._others]

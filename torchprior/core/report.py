@@ -6,6 +6,7 @@ from torch.nn.parameter import is_lazy
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
+from torchprior.kernels import TORCH_OPS, back_end
 from torchprior.model import sharding
 from torchprior.priors.parts import Part
 from torchprior.priors.values import Value, widened
@@ -66,6 +67,11 @@ def _describe(part: Part, unit: float | None) -> tuple[str, str, str]:
     return part.identity().replace("Prior", ""), ", ".join(scales) or "-", ", ".join(_span(ends) for ends, _ in ranges)
 
 
+def _back_ends(term: Term) -> list[str]:
+    w, items = sharding.local(term.param).detach(), (part.operands(term.param) for part in term.placed())
+    return [TORCH_OPS if item is None or not term.stores_zeros else back_end(w, item) for item in items]
+
+
 def _extremes(value: Value) -> list[float]:
     if not isinstance(value, Tensor):
         return [value]
@@ -86,6 +92,10 @@ def _assumptions(terms: Terms) -> list[str]:
         lines = [f"Assumes mse_loss over {size:,} target values, with noise of standard deviation {noise:.3g}."]
     if any(power == 2 for term in terms for part in term.parts for _, power in part.powers()):
         lines.append("A Gaussian strength is the weight_decay of SGD or Adam that it equals.")
+    if names := sorted(
+        {name for term in terms if term.trainable and not is_lazy(term.param) for name in _back_ends(term)}
+    ):
+        lines.append(f"Runs on {' and '.join(names)}.")
     if terms.multiplier != 1:
         lines.append(f"The strengths act times the multiplier, {terms.multiplier:.3g}.")
     if any(term.held is not None for term in terms):

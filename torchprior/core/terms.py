@@ -39,6 +39,10 @@ class Terms:
         self.revision = 0  # It rises when the terms change, so that what was prepared from them is redone.
         self._catalogue = Catalogue(model)  # as catalogue() last found the model
 
+    def __getstate__(self) -> dict[str, Any]:
+        self.revision += 1  # Sending the zeros rule's state to another process moves it.
+        return vars(self)
+
     def __iter__(self) -> Iterator[Term]:
         return (term for _, term in self._listed)
 

@@ -1,36 +1,48 @@
 """The rules, the back ends that run them, and the choice between those."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from torchprior.kernels.batch import Batch, Operands, is_dense
 from torchprior.kernels.eager import EagerBatch
+from torchprior.kernels.eager_groups import EagerGroups
 from torchprior.kernels.table import variant
 
+TORCH_OPS = "torch ops"
 
-def back_end(w: Tensor, item: Operands) -> type[Batch]:
+
+def back_end(w: Tensor, item: Operands) -> str:
     """Choose Numba where it applies, and torch ops elsewhere. Triton, untried on a GPU, must be asked for."""
     choice = os.environ.get("TORCHPRIOR_BACKEND", "")
     if choice not in ("", "eager", "triton"):
         raise ValueError(f"TORCHPRIOR_BACKEND may be 'eager', 'triton' or unset, got {choice!r}.")
-    if choice == "eager" or type(w) is not Tensor or w.numel() == 0 or not is_dense(w):
-        return EagerBatch
+    if choice == "eager" or type(w) is not Tensor or not is_dense(w):
+        return TORCH_OPS
     if choice == "triton":
-        if item.dim is not None or not (w.is_cuda or os.environ.get("TRITON_INTERPRET") == "1"):
-            return EagerBatch
-        from torchprior.kernels.cuda import TritonBatch
-
-        return TritonBatch
-    if w.is_cpu and w.dtype in (torch.float32, torch.float64):
-        from torchprior.kernels.cpu import NumbaBatch
-
-        return NumbaBatch
-    return EagerBatch
+        return "Triton" if item.dim is None and (w.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") else TORCH_OPS
+    # Numba converts float16 by an instruction that every processor with AVX2 has, and every 64-bit ARM.
+    converts = w.dtype != torch.float16 or torch.backends.cpu.get_cpu_capability() != "DEFAULT"
+    return "Numba" if w.is_cpu and w.dtype.itemsize > 1 and converts else TORCH_OPS
 
 
 def batch_key(w: Tensor, item: Operands) -> Hashable:
     """Tensors with equal keys can share a batch."""
-    return back_end(w, item), w.device, w.dtype, item.memory is None, item.dim is None, variant(w, item)
+    absent = (not isinstance(strength, Tensor) and strength == 0 for strength in (item.l1, item.l2))
+    kind = item.memory is None, item.dim is None, w.numel() == 0, *absent
+    return back_end(w, item), w.device, w.dtype, kind, variant(w, item)
+
+
+def make_batch(weights: Sequence[Tensor], items: Sequence[Operands]) -> Batch:
+    name = back_end(weights[0], items[0]) if weights[0].numel() else TORCH_OPS
+    if name == "Numba":  # Numba and Triton are slow to import.
+        from torchprior.kernels.cpu import NumbaBatch
+
+        return NumbaBatch(weights, items)
+    if name == "Triton":
+        from torchprior.kernels.cuda import TritonBatch
+
+        return TritonBatch(weights, items)
+    return (EagerBatch if items[0].dim is None else EagerGroups)(weights, items)

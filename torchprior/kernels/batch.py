@@ -61,10 +61,7 @@ class Batch(ABC):
         self.items = items
         self.sparse, self.grouped = items[0].memory is not None, items[0].dim is not None
         self.device, self.dtype, self.wide = weights[0].device, weights[0].dtype, wide_dtype(weights[0].dtype)
-
-    def is_in_place(self) -> bool:
-        """Say whether the priors' own tensors are where they were. Sending one to another process moves it."""
-        return True
+        self.addressed: list[Tensor] = []  # the priors' tensors whose addresses it holds, and which others may move
 
     def new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Return a tensor like each weight, which nothing else is using."""

@@ -1,9 +1,9 @@
-"""The Numba back end: one call for all the float32 or float64 tensors of a batch."""
+"""The Numba back end: one call for all the tensors of a batch."""
 
 import weakref
 import zlib
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,8 +15,8 @@ import torch
 from numba.core.caching import FunctionCache
 from torch import Tensor
 
-from torchprior.kernels import cpu_loops, rules, table, threads
-from torchprior.kernels.batch import Call, Op, Operands
+from torchprior.kernels import cpu_loops, cpu_primitives, rules, table, threads
+from torchprior.kernels.batch import SPACING, Call, Op, Operands
 from torchprior.kernels.table import TableBatch
 
 LARGE = 1 << 20  # elements in a batch
@@ -27,12 +27,13 @@ class NumbaBatch(TableBatch):
         super().__init__(weights, items)
         self._size = sum(w.numel() for w in weights)
         self._head = (len(items), self.table.data_ptr())
+        self._no_sums = array("d", bytes(2 * self.groups * self.wide.itemsize))
         self._kernels: dict[Op, Any] = {}
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
 
     def new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Reuse the last call's memory where it has been let go: fresh pages cost more than the kernel does."""
-        if self._size < LARGE:
+        if self._size < LARGE or self.dtype == torch.bfloat16:  # NumPy has no bfloat16.
             return super().new_gradients(weights)
         grads = []
         for row, w in enumerate(weights):
@@ -44,32 +45,41 @@ class NumbaBatch(TableBatch):
         return grads
 
     def _launch(self, op: Op, call: Call) -> float:
-        _, multiplier, _, pointers, scale, skip, _ = call
+        _, multiplier, _, pointers, scale, skip, dither = call
         if skip is not None and skip.tolist():
             return 0.0
-        if (kernel := self._kernels.get(op)) is None:
-            kernel = self._kernels[op] = _kernel(op, self.dtype, self.grouped, self.variant)
+        if (kernels := self._kernels.get(op)) is None:
+            kernels = self._kernels[op] = _kernels(op, self.dtype, self.grouped, self.variant)
         count = threads.threads_for(self._size)
         factor: Any = scale if isinstance(scale, float) else scale.tolist()
-        numbers = array("d", [multiplier, factor] + [0.0] * count)
-        job = array("q", [0, count, *self._head, numbers.buffer_info()[0], *pointers])
-        threads.run(kernel, job.buffer_info()[0], count)
-        return sum(numbers[2:])
+        numbers = array("d", [multiplier, factor, 0.0, 1.0] + [0.0] * count)
+        if dither is not None and self.dtype in SPACING:
+            numbers[2], numbers[3] = dither * SPACING[self.dtype], SPACING[self.dtype]
+        sums = self._no_sums[:] if self.grouped else numbers
+        job = array("q", [0, count, *self._head, numbers.buffer_info()[0], sums.buffer_info()[0], *pointers])
+        for kernel in kernels:
+            threads.run(kernel, job.buffer_info()[0], count)
+            job[0] = 0
+        return sum(numbers[4:]) if op is Op.VALUE else 0.0
 
 
 @cache
-def _kernel(op: Op, dtype: torch.dtype, grouped: bool, variant: tuple[bool, ...]) -> Any:
-    real = np.float64 if dtype == torch.float64 else np.float32
-    many_loc, many_l1, many_l2, masked, interleaved = variant
-    if grouped:
-        function = cpu_loops.over_groups(op, real, many_l1, masked, interleaved)
-    else:
-        function = cpu_loops.over_elements(op, real, many_loc, many_l1, many_l2, masked)
+def _kernels(op: Op, dtype: torch.dtype, grouped: bool, variant: tuple[bool, ...]) -> list:
+    many_loc, many_l1, many_l2, masked, tiled = variant
+    if not grouped:
+        return [_compiled(cpu_loops.elements, op, dtype, many_loc, many_l1, many_l2, masked)]
+    return [
+        _compiled(cpu_loops.reducing, op, dtype, tiled),
+        _compiled(cpu_loops.applying, op, dtype, many_l1, masked, tiled),
+    ]
+
+
+def _compiled(loop: Callable, op: Op, dtype: torch.dtype, *flags: bool) -> Any:
+    function = cpu_loops.over_rows(op, dtype, loop is not cpu_loops.elements, loop(op, dtype, *flags))
     # Numba's cache watches only the function's own file, and two processes that compile different closures
     # under one name can swap them. So each closure gets a name of its own, which covers the other sources.
-    stamp = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (rules, table)))
-    flags = "".join(str(int(flag)) for flag in (grouped, *variant))
-    function.__qualname__ = f"{op.name}_{real.__name__}_{flags}_{stamp:x}"
+    stamp = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (rules, table, cpu_primitives)))
+    function.__qualname__ = f"{loop.__name__}_{op.name}_{str(dtype)[6:]}_{bytes(flags).hex()}_{stamp:x}"
     signature = numba.void(numba.int64)
     for _ in range(2):
         try:

@@ -1,216 +1,201 @@
 """The loops that Numba compiles around the rules.
 
-A job is the address of the int64s (next ticket, tickets, rows, table, numbers, a gradient per row). ``numbers``
-addresses the float64s (multiplier, scale, a result per ticket). Each thread takes tickets until none are
-left, and ticket ``t`` is the ``t``-th part of every large tensor: the part that torch gives thread ``t`` too.
+A job is the address of the int64s (next ticket, tickets, rows, table, numbers, sums, a gradient per row). ``numbers``
+addresses the float64s (multiplier, scale, dither's noise, its spacing, a result per ticket). Each thread takes tickets
+until none are left, and ticket ``t`` is the part of every large tensor that torch gives thread ``t`` too.
+
+Numba drops the branches that a closure's booleans rule out, before it compiles.
 """
 
-import inspect
 import math
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic, overload, register_jitable
+import torch
 
 from torchprior.kernels import rules
 from torchprior.kernels.batch import Op
-from torchprior.kernels.table import AGE, COLUMNS, GROUPS, HELD, INNER, L1, L2, LOC, PEAK, PULL, SIDE, SIZE, WEIGHT
+from torchprior.kernels.cpu_primitives import FORMATS, TILE, at, inlined, plus, scratch, take_ticket
+from torchprior.kernels.table import (
+    AGE,
+    COLUMNS,
+    FIRST,
+    GROUPS,
+    HELD,
+    INNER,
+    L1,
+    L2,
+    LOC,
+    PEAK,
+    PULL,
+    SIDE,
+    SIZE,
+    WEIGHT,
+)
 
 SMALL = 4096  # A smaller tensor goes to one thread.
-TILE = 1024  # Columns whose sums are gathered in one sweep down a matrix.
+STRETCH = 4096  # Terms that are summed in the weights' own precision, before they join a float64.
+_loop: Any = None  # Each kernel has its own.
 
 
-@intrinsic
-def at(_: Any, address: Any, kind: Any) -> Any:
-    """Turn an address into a pointer to ``kind``."""
-    pointer = types.CPointer(kind.instance_type)
-    return pointer(address, kind), lambda c, b, _, args: b.inttoptr(args[0], c.get_value_type(pointer))
-
-
-@intrinsic
-def take_ticket(_: Any, counter: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], context.get_constant(types.int64, 1), "monotonic")
-
-    return types.int64(counter), emit
-
-
-@intrinsic
-def plus(_: Any, total: Any, term: Any) -> Any:
-    """Add in any order, so that a sum vectorises. ``fastmath`` would loosen the rules' arithmetic as well."""
-    return total(total, total), lambda c, builder, _, args: builder.fadd(*args, flags=("reassoc",))
-
-
-@intrinsic
-def select(_: Any, condition: Any, yes: Any, no: Any) -> Any:
-    floats = [kind for kind in (yes, no) if isinstance(kind, types.Float)]
-    kind = max(floats) if floats else types.int8
-    return kind(types.boolean, kind, kind), lambda c, builder, _, args: builder.select(*args)
-
-
-@intrinsic
-def scratch(_: Any, kind: Any) -> Any:
-    """Return a pointer to room for ``TILE`` numbers on the stack."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            return builder.alloca(context.get_data_type(kind.instance_type), TILE)
-
-    return types.CPointer(kind.instance_type)(kind), emit
-
-
-overload(rules.where, strict=False)(lambda condition, yes, no: lambda condition, yes, no: select(condition, yes, no))
-for _name, _rule in inspect.getmembers(rules, inspect.isfunction):
-    if _name != "where":
-        register_jitable(error_model="numpy", forceinline=True)(_rule)
-
-
-@register_jitable
-def part(job: Any, ticket: int, index: int, size: int, units: int) -> tuple[int, int]:
-    """Return the range of a tensor's ``units`` (elements or groups) that belongs to ``ticket``."""
-    if size < SMALL:
-        return 0, units if index % job[1] == ticket else 0
-    return units * ticket // job[1], units * (ticket + 1) // job[1]
-
-
-def over_elements(op: Op, real: Any, many_loc: bool, many_l1: bool, many_l2: bool, masked: bool) -> Any:
-    # Numba drops the branches that a closure's booleans rule out, before it compiles.
-    value, slope, decay, steer, settle = (op == each for each in Op)
+def over_rows(op: Op, dtype: torch.dtype, grouped: bool, loop: Any) -> Any:
+    """Return the kernel that has ``loop`` do each thread's part of each tensor: a range of elements, or of groups."""
+    value, real = op == Op.VALUE, FORMATS[dtype][1]
 
     def kernel(address: int) -> None:
         job = at(address, np.int64)
         numbers = at(job[4], np.float64)
-        multiplier, scale = real(numbers[0]), real(numbers[1])
         for _ in range(job[1]):
             ticket, total = take_ticket(job), 0.0
             if ticket >= job[1]:
                 break
             for index in range(job[2]):
-                row = at(job[3] + 8 * COLUMNS * index, np.int64)
-                if not value and job[5 + index] == 0:
-                    continue
-                w, pull, side = at(row[WEIGHT], real), at(row[PULL], real), at(row[SIDE], np.int8)
-                locs, l1s, l2s = at(row[LOC], real), at(row[L1], real), at(row[L2], real)
-                loc, l1, l2 = locs[0], multiplier * l1s[0], multiplier * l2s[0]
-                if not value:
-                    grad = at(job[5 + index], real)
-                if steer:
-                    share = real(rules.rate(at(row[AGE], real)[0]))
-                if settle and ticket == 0:
-                    at(row[AGE], real)[0] = rules.older(at(row[AGE], real)[0])
-                start, stop = part(job, ticket, index, row[SIZE], row[SIZE])
-                for i in range(start, stop):
-                    if many_loc:
-                        loc = locs[i]
-                    if many_l1:
-                        l1 = multiplier * l1s[i]
-                    if many_l2:
-                        l2 = multiplier * l2s[i]
-                    d = w[i] - loc
-                    if value:
-                        total = plus(total, rules.value(d, l1, l2 * real(0.5)))
-                    if slope:
-                        grad[i] = scale * rules.slope(d, l1, l2)
-                    if decay:
-                        grad[i] = rules.decay(grad[i], d, l2, scale)
+                row, grad = at(job[3] + 8 * COLUMNS * index, np.int64), job[0 if value else 6 + index]
+                count = row[GROUPS] if grouped else row[SIZE]
+                start, stop = count * ticket // job[1], count * (ticket + 1) // job[1]
+                if row[SIZE] < SMALL:
+                    start, stop = 0, count if index % job[1] == ticket else 0
+                if (value or grad != 0) and start < stop:
+                    total += _loop(row, start, stop, grad, numbers, at(job[5], real))
+            numbers[4 + ticket] = total
+
+    # In the closure the loop would be pickled into the key of Numba's cache, and differently in each process.
+    return FunctionType(kernel.__code__, globals() | {"_loop": inlined(loop)}, closure=kernel.__closure__)
+
+
+def elements(op: Op, dtype: torch.dtype, many_loc: bool, many_l1: bool, many_l2: bool, masked: bool) -> Any:
+    value, slope, decay, steer, settle = (op == each for each in Op)
+    stored, real, load, store = FORMATS[dtype]
+    narrow = stored is not real
+
+    def loop(row: Any, start: int, stop: int, address: int, numbers: Any, _: Any) -> float:
+        w, grad, pull, side = at(row[WEIGHT], stored), at(address, stored), at(row[PULL], real), at(row[SIDE], np.int8)
+        locs, l1s, l2s, held = at(row[LOC], stored), at(row[L1], real), at(row[L2], real), at(row[HELD], np.int8)
+        multiplier, scale, noise, spacing = real(numbers[0]), real(numbers[1]), int(numbers[2]), int(numbers[3])
+        loc, l1, l2, total = load(locs[0]), multiplier * l1s[0], multiplier * l2s[0], 0.0
+        if steer:
+            kept, taken = rules.shares(at(row[AGE], real)[0], scale)
+        if settle and start == 0:
+            at(row[AGE], real)[0] = rules.older(at(row[AGE], real)[0])
+        step = STRETCH if value else stop + 1
+        for first in range(start, stop, step):
+            subtotal = real(0)
+            for i in range(first, min(first + step, stop)):
+                if many_loc:
+                    loc = load(locs[i])
+                if many_l1:
+                    l1 = multiplier * l1s[i]
+                if many_l2:
+                    l2 = multiplier * l2s[i]
+                d, movable = load(w[i]) - loc, real(not (masked and held[i] != 0))
+                if value:
+                    subtotal = plus(subtotal, rules.value(d, l1, l2))
+                if slope:
+                    grad[i] = store(rules.slope(d, l1, l2, scale))
+                if decay or steer:
+                    new = rules.decay(load(grad[i]), d, l2, scale)
                     if steer:
-                        smooth = rules.decay(grad[i], d, l2, scale)
-                        pull[i] = mean = rules.average(pull[i], smooth, share, scale)
-                        held = masked and at(row[HELD], np.int8)[i] != 0
-                        grad[i], side[i] = rules.steer(smooth, d, mean, l1, scale, held)
-                    if settle:
-                        w[i] = rules.settle(w[i], loc, real(side[i]))
-            numbers[2 + ticket] = total
+                        pull[i] = mean = rules.average(pull[i], new, kept, taken)
+                        new, way = rules.steer(new, d, mean, l1, scale, movable)
+                        side[i] = np.int32(way)
+                    grad[i] = store(rules.dithered(new, noise, spacing) if narrow else new)
+                if settle:
+                    w[i] = store(rules.settle(load(w[i]), d, loc, side[i], movable * real(l1 == 0)))
+            total += subtotal
+        return total
 
-    return kernel
+    return loop
 
 
-def over_groups(op: Op, real: Any, many_l1: bool, masked: bool, tiled: bool) -> Any:
-    """Sweep groups twice while they are in the cache: for their sums, then to apply what follows from those.
+def reducing(op: Op, dtype: torch.dtype, tiled: bool) -> Any:
+    """Write two sums for each slice: of its weights' squares (after a step, weights times sides), and of its pull's.
 
     Memory is (outer, groups, inner). Where ``inner`` is short, neighbouring groups are swept as one tile, with
-    sums and factors kept per column. Either way the innermost loops run over many consecutive addresses.
+    sums kept per column. Either way the innermost loop runs over many consecutive addresses.
     """
-    value, slope, _, steer, settle = (op == each for each in Op)
+    steer, settle = op == Op.STEER, op == Op.SETTLE
+    stored, real, load, _ = FORMATS[dtype]
 
-    def kernel(address: int) -> None:
-        job = at(address, np.int64)
-        numbers = at(job[4], np.float64)
-        multiplier, scale, zero = real(numbers[0]), real(numbers[1]), real(0)
-        if tiled:
-            x, y, z, free = scratch(real), scratch(real), scratch(real), scratch(real)
-        for _ in range(job[1]):
-            ticket, total = take_ticket(job), 0.0
-            if ticket >= job[1]:
-                break
-            for index in range(job[2]):
-                row = at(job[3] + 8 * COLUMNS * index, np.int64)
-                if not value and job[5 + index] == 0:
-                    continue
-                w, pull, side = at(row[WEIGHT], real), at(row[PULL], real), at(row[SIDE], np.int8)
-                size, groups, inner = row[SIZE], row[GROUPS], row[INNER]
-                if not value:
-                    grad = at(job[5 + index], real)
-                if steer:
-                    share = real(rules.rate(at(row[AGE], real)[0]))
-                    peak, root = at(row[PEAK], real), real(math.sqrt(size / groups))
-                if settle and ticket == 0:
-                    at(row[AGE], real)[0] = rules.older(at(row[AGE], real)[0])
-                first, stop = part(job, ticket, index, size, groups)
-                step = TILE // inner if tiled else 1
-                for start in range(first, stop, step):
-                    count = step if step < stop - start else stop - start
-                    own = pulled = out = back = code = keep = zero
+    def loop(row: Any, first: int, stop: int, address: int, numbers: Any, sums: Any) -> float:
+        w, grad, pull, side = at(row[WEIGHT], stored), at(address, stored), at(row[PULL], real), at(row[SIDE], np.int8)
+        inner, x, y = row[INNER], scratch(real), scratch(real)
+        if steer:
+            kept, taken = rules.shares(at(row[AGE], real)[0], real(numbers[1]))
+        if settle and first == 0:
+            at(row[AGE], real)[0] = rules.older(at(row[AGE], real)[0])
+        step = TILE // inner if tiled else 1
+        for start in range(first, stop, step):
+            count, own, pulled = min(step, stop - start), real(0), real(0)
+            for j in range(count * inner if tiled else 0):
+                x[j] = y[j] = 0
+            for line in range(start * inner, row[SIZE], row[GROUPS] * inner):
+                for j in range(count * inner):
+                    i = line + j
+                    term, mean = load(w[i]) * (real(side[i]) if settle else load(w[i])), real(0)
+                    if steer:
+                        pull[i] = mean = rules.average(pull[i], load(grad[i]), kept, taken)
                     if tiled:
-                        for j in range(count * inner):
-                            x[j] = y[j] = 0
-                    for line in range(start * inner, size, groups * inner):
-                        for j in range(count * inner):
-                            i = line + j
-                            term, mean = w[i] * (real(side[i]) if settle else w[i]), zero
-                            if steer:
-                                pull[i] = mean = rules.average(pull[i], grad[i], share, scale)
-                            if tiled:
-                                x[j] += term
-                                y[j] += mean * mean
-                            else:
-                                own, pulled = plus(own, term), plus(pulled, mean * mean)
-                    writes = slope or steer
-                    for k in range(count):
-                        if tiled:
-                            own = pulled = zero
-                            for j in range(k * inner, (k + 1) * inner):
-                                own, pulled = own + x[j], pulled + y[j]
-                        l1 = multiplier * at(row[L1], real)[start + k if many_l1 else 0]
-                        keep = real(not (masked and at(row[HELD], np.int8)[start + k] != 0))
-                        if value:
-                            total += l1 * math.sqrt(own)
-                        if slope:
-                            out = scale * real(rules.group_slope(math.sqrt(own), l1))
-                        if steer:
-                            out, back, code, peak[start + k] = rules.group_factors(
-                                math.sqrt(own), math.sqrt(pulled), peak[start + k], l1, root
-                            )
-                        if settle:
-                            out = real(rules.group_crossed(own, l1, keep))
-                            writes |= out > 0
-                        if tiled:
-                            for j in range(k * inner, (k + 1) * inner):
-                                x[j], y[j], z[j], free[j] = out, back, code, keep
-                    for line in range(start * inner, size if writes else 0, groups * inner):
-                        for j in range(count * inner):
-                            i = line + j
-                            if tiled:
-                                out, back, code, keep = x[j], y[j], z[j], free[j]
-                            if slope:
-                                grad[i] = out * w[i]
-                            if steer:
-                                grad[i], side[i] = rules.group_steer(
-                                    grad[i], w[i], pull[i], out, back, code, keep, scale
-                                )
-                            if settle:
-                                w[i] = select(out > 0, 0, w[i])
-            numbers[2 + ticket] = total
+                        x[j] += term
+                        y[j] += mean * mean
+                    else:
+                        own, pulled = plus(own, term), plus(pulled, mean * mean)
+            for k in range(count):
+                if tiled:
+                    own = pulled = real(0)
+                    for j in range(k * inner, (k + 1) * inner):
+                        own, pulled = own + x[j], pulled + y[j]
+                sums[2 * (row[FIRST] + start + k)], sums[2 * (row[FIRST] + start + k) + 1] = own, pulled
+        return 0.0
 
-    return kernel
+    return loop
+
+
+def applying(op: Op, dtype: torch.dtype, many_l1: bool, masked: bool, tiled: bool) -> Any:
+    """Turn each slice's sums into factors, and apply those to the slice. Tiles are as in ``reducing``."""
+    value, slope, _, steer, settle = (op == each for each in Op)
+    stored, real, load, store = FORMATS[dtype]
+    narrow = stored is not real
+
+    def loop(row: Any, first: int, stop: int, address: int, numbers: Any, sums: Any) -> float:
+        w, grad, pull, side = at(row[WEIGHT], stored), at(address, stored), at(row[PULL], real), at(row[SIDE], np.int8)
+        multiplier, scale, noise, spacing = real(numbers[0]), real(numbers[1]), int(numbers[2]), int(numbers[3])
+        inner, peak, root, total = row[INNER], at(row[PEAK], real), real(math.sqrt(row[SIZE] / row[GROUPS])), 0.0
+        outs, backs, codes, movables = scratch(real), scratch(real), scratch(real), scratch(real)
+        step = TILE // inner if tiled else 1
+        for start in range(first, stop, step):
+            count, writes = min(step, stop - start), slope or steer
+            out = back = code = movable = real(0)
+            for k in range(start, start + count):
+                own, pulled = sums[2 * (row[FIRST] + k)], sums[2 * (row[FIRST] + k) + 1]
+                l1 = multiplier * at(row[L1], real)[k if many_l1 else 0]
+                movable = real(not (masked and at(row[HELD], np.int8)[k] != 0))
+                if value:
+                    total += l1 * math.sqrt(own)
+                if slope:
+                    out = scale * rules.group_slope(math.sqrt(own), l1)
+                if steer:
+                    found = rules.group_factors(math.sqrt(own), math.sqrt(pulled), peak[k], l1, root, movable)
+                    out, back, code, peak[k] = real(found[0]), real(found[1]), real(found[2]), found[3]
+                if settle:
+                    out = real(not rules.group_crossed(own, movable * (l1 == 0)))
+                    writes |= out == 0
+                for j in range((k - start) * inner, (k - start + 1) * inner if tiled and not value else 0):
+                    outs[j], backs[j], codes[j], movables[j] = out, back, code, movable
+            for line in range(start * inner, row[SIZE] if writes else 0, row[GROUPS] * inner):
+                for j in range(count * inner):
+                    i = line + j
+                    if tiled:
+                        out, back, code, movable = outs[j], backs[j], codes[j], movables[j]
+                    if slope:
+                        grad[i] = store(out * load(w[i]))
+                    if steer:
+                        new, way = rules.group_steer(
+                            load(grad[i]), load(w[i]), pull[i], out, back, code, scale, movable
+                        )
+                        grad[i], side[i] = store(rules.dithered(new, noise, spacing) if narrow else new), np.int32(way)
+                    if settle:
+                        w[i] = store(rules.blend(load(w[i]), real(0), out))
+        return total
+
+    return loop

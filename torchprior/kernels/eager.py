@@ -1,210 +1,151 @@
-"""The rules in torch ops, for every device and dtype, and as the reference for the other back ends.
+"""The back end of torch ops, for every device and dtype. It runs the rules over lists of tensors, mostly in place."""
 
-Tensors are cut and joined into flat buckets of bounded size. So the number of ops follows the number of
-weights and not of tensors, and no temporary is as large as a large model.
-"""
-
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-from torchprior.kernels import rules
-from torchprior.kernels.batch import SPACING, Batch, Call, Op, Operands, narrowed
+from torchprior.kernels import many, pieces
+from torchprior.kernels import rules as plain_rules
+from torchprior.kernels.batch import SPACING, Batch, Call, Op, Operands, laid_out_like, narrowed
+from torchprior.kernels.many import Many, widened
 
-BUCKET = {"cpu": 1 << 16, "other": 1 << 22}  # elements
+_PRIMITIVES = (
+    "times",
+    "rescale",
+    "add",
+    "at_least",
+    "clamp",
+    "signed",
+    "finite",
+    "overrule",
+    "blend",
+    "norm1",
+    "norm2",
+)
+rules = plain_rules.twin(plain_rules, lambda f: f, lambda c: c, torch=torch, **{n: vars(many)[n] for n in _PRIMITIVES})
+
+PATTERNS = 8  # Rounds are kept for this many sets of tensors that have a gradient.
 
 
-class Piece(NamedTuple):
-    """Part of a tensor, with any groups along its first dimension."""
+class Round:
+    """Pieces that go through the rules together, with their share of the priors' own tensors."""
 
-    row: int
-    cut: Callable[[Tensor], Tensor]  # takes the same part of a tensor that is shaped like the weights
-    views: dict[str, Tensor]
+    def __init__(self, parts: list, constants: list) -> None:
+        self.parts = parts
+        self.joined = [index for index, part in enumerate(parts) if isinstance(part, pieces.Joined)]
+        self.own = [
+            self.take(c) if isinstance(c, list) else self.spread(c) if isinstance(c, Tensor) else c for c in constants
+        ]
+
+    def take(self, tensors: Sequence[Any]) -> Many:
+        return Many([part.take(tensors) for part in self.parts])
+
+    def spread(self, values: Tensor) -> Many:
+        return Many([part.spread(values) for part in self.parts])
+
+    def put(self, tensors: Sequence[Any], value: Many, taken: Many | None = None) -> None:
+        """Write ``value`` to ``tensors``. If it is what was ``taken`` from them, only copies need writing."""
+        written = self.joined if value is taken else range(len(self.parts))
+        for indices in (self.joined, [index for index in written if index not in self.joined]):
+            pairs = [self.parts[index].targets(tensors, value.all[index]) for index in indices]
+            if pairs:
+                torch._foreach_copy_([t for pair in pairs for t in pair[0]], [t for pair in pairs for t in pair[1]])
+
+    def put_gradients(self, call: Call, value: Many, taken: Many) -> None:
+        if value is not taken and call.dither is not None:
+            value = Many(narrowed(tensor, taken.all[0].dtype, call.dither) for tensor in value.all)
+        self.put(call.grads, value, taken)
 
 
 class EagerBatch(Batch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         super().__init__(weights, items)
-        self._numbers: dict[tuple[float, torch.dtype], Tensor] = {}
-        self._lengths: dict[tuple[int, ...], Tensor] = {}
-        # A value that all tensors share stays 0-dim, and is not gathered.
-        self._shared = {
-            name: self._number(values[0], name).to(self.wide)
-            for name in ("loc", "l1", "l2", "held")
-            for values in [[getattr(item, name) for item in items]]
-            if not any(isinstance(value, Tensor) for value in values) and len(set(values)) == 1
-        }
-        self._plain = all(
-            isinstance(item.loc, float) and item.loc == 0 and isinstance(item.l2, float) for item in items
-        )
-        limit = BUCKET.get(self.device.type, BUCKET["other"])
-        self._buckets: list[list[Piece]] = []
-        filled = limit
-        for row, item in enumerate(items):
-            for piece in self._pieces(row, weights[row], item, limit):
-                if filled >= limit:
-                    self._buckets.append([])
-                    filled = 0
-                self._buckets[-1].append(piece)
-                filled += piece.cut(weights[row]).numel()
+        self._rounds: dict[tuple[int, ...], list[Round]] = {}
+        self._everything = tuple(range(len(items)))
+        self._constants = self._prepared(weights)
+        if self.sparse:
+            self.pulls, self.sides, self.ages, self.peaks = zip(*(item.memory or () for item in items), strict=True)
 
-    def _number(self, value: float | None, name: str) -> Tensor:
-        key = (value or 0.0, self.dtype if name == "loc" else self.wide)
-        if key not in self._numbers:
-            self._numbers[key] = torch.full((), key[0], dtype=key[1], device=self.device)
-        return self._numbers[key]
+    def _prepared(self, weights: Sequence[Tensor]) -> list:
+        """Return loc, l1, l2 and movable: each as one float, a vector with a number per row, or a list of tensors."""
 
-    def _pieces(self, row: int, w: Tensor, item: Operands, limit: int) -> Iterator[Piece]:
-        if w.numel() == 0:
-            return
-        whole = {} if item.held is None else {"held": item.held}
-        for name in {"loc", "l1", "l2"} - self._shared.keys():
-            value = getattr(item, name)
-            whole[name] = (value if isinstance(value, Tensor) else self._number(value, name)).expand_as(w)
-        if memory := item.memory:
-            whole |= {"pull": memory.pull, "side": memory.side}
-            if memory.peak is not None:
-                whole["peak"] = memory.peak
-        dim = item.dim or 0
-        length = w.shape[dim] if w.ndim else 1
-        step = max(1, limit * length // w.numel())
-        for start in range(0, length, step):
+        def column(values: list, dtype: torch.dtype) -> Any:
+            if isinstance(values[0], Tensor):
+                return [laid_out_like(value, w, dtype) for value, w in zip(values, weights, strict=True)]
+            rounded = torch.tensor(values, dtype=dtype, device="cpu")
+            return rounded.tolist()[0] if len(set(values)) == 1 else rounded.to(self.device)
 
-            def cut(tensor: Tensor, start: int = start) -> Tensor:
-                if dim == 0 and step >= length:
-                    return tensor
-                return tensor.movedim(dim, 0)[start : start + step]
-
-            views = {name: cut(tensor) for name, tensor in whole.items()}
-            if self.grouped and "l1" in views:
-                views["l1"] = views["l1"].as_strided(views["l1"].shape[:1], views["l1"].stride()[:1])
-            yield Piece(row, cut, views)
+        locs, l1s, l2s, _, _, helds = map(list, zip(*self.items, strict=True))
+        movable = 1.0 if helds[0] is None else column([~held for held in helds], torch.bool)
+        return [column(locs, self.dtype), column(l1s, self.wide), column(l2s, self.wide), movable]
 
     @torch.no_grad()
     def run(self, op: Op, call: Call) -> float | Tensor:
-        exact = call.dither is None or self.dtype not in SPACING
-        if op == Op.DECAY and self._plain and exact and isinstance(call.scale, float):
-            self._add_weights(call, call.scale * call.multiplier)
-            return 0.0
-        scale = torch.as_tensor(call.scale, dtype=self.wide)
-        scale = scale.to(self.device) if isinstance(call.scale, Tensor) else scale
+        rows = self._everything
+        if any(grad is None for grad in call.grads):
+            rows = tuple(row for row, grad in enumerate(call.grads) if grad is not None)
+        if rows not in self._rounds:
+            if len(self._rounds) >= PATTERNS:
+                self._rounds.clear()
+            packs = pieces.rounds(call.weights, rows, [item.dim for item in self.items])
+            self._rounds[rows] = [Round(parts, self._constants) for parts in packs]
+        scale = call.scale.to(self.device, self.wide) if isinstance(call.scale, Tensor) else call.scale
         skip = None if call.skip is None else call.skip.to(self.device) != 0
-        total = torch.zeros((), dtype=self.wide, device=self.device)
-        for pieces in self._buckets:
-            if op != Op.VALUE:
-                pieces = [piece for piece in pieces if call.grads[piece.row] is not None]
-            if pieces:
-                bucket = _Bucket(self, pieces, call, skip)
-                total += (bucket.groups if self.grouped else bucket.elements)(op, scale)
-        if op == Op.SETTLE:
-            pairs = zip(self.items, call.grads, strict=True)
-            ages = [item.memory.age for item, grad in pairs if item.memory and grad is not None]
-            if ages:
-                _scatter(ages, rules.older(_flatten_dense_tensors(ages)), skip)
+        result = self._run(op, call._replace(scale=scale, skip=skip), self._rounds[rows])
+        if op == Op.SETTLE and rows:
+            ages = [self.ages[row] for row in rows]
+            old = torch.stack(ages)
+            torch._foreach_copy_(
+                ages, (rules.older(old) if skip is None else old.where(skip, rules.older(old))).unbind()
+            )
+        return result
+
+    def shares(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Return each tensor's two factors for ``rules.average``."""
+        kept, taken = rules.shares(torch.stack(self.ages), call.scale)
+        return (kept, taken) if call.skip is None else (kept.masked_fill(call.skip, 1), taken.masked_fill(call.skip, 0))
+
+    def _run(self, op: Op, call: Call, rounds: list[Round]) -> float | Tensor:
+        if op == Op.STEER:
+            kept, taken = self.shares(call)
+        total: Any = 0.0
+        for each in rounds:
+            loc, l1, l2, movable = each.own
+            l1, l2 = (value if call.multiplier == 1 else value * call.multiplier for value in (l1, l2))
+            w = each.take(call.weights)
+            d = w - loc
+            if op == Op.VALUE:
+                total += rules.value(d, l1, l2)
+            elif op == Op.SLOPE:
+                each.put(call.grads, _slope(d, l1, l2, call.scale))
+            elif op == Op.SETTLE:
+                each.put(call.weights, rules.settle(w, d, loc, each.take(self.sides), _free(l1, movable, call, w)), w)
+            else:
+                given = each.take(call.grads)
+                dithers = call.dither is not None and self.dtype in SPACING
+                grad = rules.decay(widened(given) if self.sparse or dithers else given, d, l2, call.scale)
+                if op == Op.STEER:
+                    pull = rules.average(each.take(self.pulls), grad, each.spread(kept), each.spread(taken))
+                    grad, side = rules.steer(grad, d, pull, l1, call.scale, movable)
+                    each.put(self.pulls, pull, pull)
+                    each.put(self.sides, side)
+                each.put_gradients(call, grad, given)
         return total
 
-    def _add_weights(self, call: Call, factor: float) -> None:
-        """Do what ``weight_decay`` does, with no temporary."""
-        alike: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for item, w, grad in zip(self.items, call.weights, call.grads, strict=True):
-            if grad is not None and item.l2:
-                alike[item.l2][0].append(grad)
-                alike[item.l2][1].append(w)
-        for l2, (found, weights) in alike.items():
-            torch._foreach_add_(found, weights, alpha=factor * l2)
+
+def _slope(d: Many, l1: Any, l2: Any, scale: Any) -> Many:
+    found = rules.slope(d, l1, l2, scale)
+    return found if isinstance(found, Many) else d * 0.0
 
 
-class _Bucket:
-    """The pieces of one bucket that take part in one call."""
-
-    def __init__(self, batch: EagerBatch, pieces: list[Piece], call: Call, skip: Tensor | None) -> None:
-        self.batch, self.pieces, self.call, self.skip = batch, pieces, call, skip
-
-    def views(self, name: str) -> list[Tensor]:
-        if name in ("grad", "w"):
-            given = self.call.weights if name == "w" else self.call.grads
-            return [piece.cut(given[piece.row]) for piece in self.pieces]  # type: ignore[arg-type]
-        return [piece.views[name] for piece in self.pieces]
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name in self.batch._shared:
-            return self.batch._shared[name]
-        return _flatten_dense_tensors(self.views(name)).to(self.batch.wide)
-
-    def __setitem__(self, name: str, flat: Tensor) -> None:
-        flat = narrowed(flat, self.batch.dtype, self.call.dither) if name == "grad" else flat
-        _scatter(self.views(name), flat, self.skip)
-
-    def pull(self, grad: Tensor, scale: Tensor) -> Tensor:
-        ages = [self.batch.items[piece.row].memory.age for piece in self.pieces]  # type: ignore[union-attr]
-        share = self.spread(rules.rate(_flatten_dense_tensors(ages)), [w.numel() for w in self.views("w")])
-        self["pull"] = pull = rules.average(self["pull"], grad, share, scale)
-        return pull
-
-    def lengths(self, lengths: list[int]) -> Tensor:
-        # Copying a list to a GPU stalls it, so each list is copied once.
-        known, key = self.batch._lengths, tuple(lengths)
-        if key not in known:
-            if len(known) > 8 * len(self.batch._buckets):
-                known.clear()
-            known[key] = torch.tensor(lengths, device=self.batch.device)
-        return known[key]
-
-    def spread(self, values: Tensor, lengths: list[int]) -> Tensor:
-        """Repeat each value for the elements that it covers."""
-        if len(lengths) == 1:
-            return values
-        return values.repeat_interleave(self.lengths(lengths), output_size=sum(lengths))
-
-    def elements(self, op: Op, scale: Tensor) -> float | Tensor:
-        w, loc = self["w"], self["loc"]
-        if op == Op.SETTLE:
-            self["w"] = rules.settle(w, loc, self["side"])
-            return 0.0
-        d, l1, l2 = w - loc, self["l1"] * self.call.multiplier, self["l2"] * self.call.multiplier
-        if op == Op.VALUE:
-            return rules.value(d, l1, l2 / 2).sum()
-        if op == Op.SLOPE:
-            self["grad"] = scale * rules.slope(d, l1, l2)
-            return 0.0
-        grad = rules.decay(self["grad"], d, l2, scale)
-        if op == Op.STEER:
-            grad, self["side"] = rules.steer(grad, d, self.pull(grad, scale), l1, scale, self["held"] != 0)
-        self["grad"] = grad
-        return 0.0
-
-    def groups(self, op: Op, scale: Tensor) -> float | Tensor:
-        w, l1, shapes = self["w"], self["l1"] * self.call.multiplier, self.views("w")
-        sizes = [size for view in shapes for size in [view.numel() // len(view)] * len(view)]
-
-        def sums(x: Tensor) -> Tensor:
-            return torch.cat([part.flatten(1).sum(1) for part in _unflatten_dense_tensors(x, shapes)])
-
-        if op == Op.SETTLE:
-            crossed = rules.group_crossed(sums(w * self["side"]), l1, 1 - self["held"])
-            self["w"] = w.masked_fill(self.spread(crossed, sizes), 0)
-            return 0.0
-        norm = sums(w * w).sqrt()
-        if op == Op.VALUE:
-            return (l1 * norm).sum()
-        if op == Op.SLOPE:
-            self["grad"] = self.spread(scale * rules.group_slope(norm, l1), sizes) * w
-            return 0.0
-        grad = self["grad"]
-        pull = self.pull(grad, scale)
-        root = self.lengths(sizes).to(w.dtype).sqrt()
-        *factors, self["peak"] = rules.group_factors(norm, sums(pull * pull).sqrt(), self["peak"], l1, root)
-        out, back, code, keep = (self.spread(f, sizes) for f in (*factors, (1 - self["held"]).expand_as(norm)))
-        self["grad"], self["side"] = rules.group_steer(grad, w, pull, out, back, code, keep, scale)
-        return 0.0
-
-
-def _scatter(views: list[Tensor], flat: Tensor, skip: Tensor | None) -> None:
-    flat = flat.to(views[0].dtype)
-    if skip is not None:
-        flat = torch.where(skip, _flatten_dense_tensors(views), flat)
-    torch._foreach_copy_(views, _unflatten_dense_tensors(flat, views))
+def _free(l1: Any, movable: Any, call: Call, w: Many) -> Any:
+    """Return 1 for the weights to leave alone: those with no strength and no mask, or all in a skipped step."""
+    free = many.signed(l1, -1) + 1 if isinstance(l1, Many) else float(l1 == 0)
+    if isinstance(movable, Many) and (isinstance(free, Many) or free):
+        free = many.times(movable, free)
+    if call.skip is None:
+        return free
+    skips = Many([call.skip.to(w.all[0].dtype)] * len(w.all))
+    return many.at_least(free, skips) if isinstance(free, Many) else free or skips

@@ -1,13 +1,19 @@
 """Every rule, written once as a function of numbers. Numba, Triton and torch each run this same source.
 
-So the rules use only arithmetic, comparisons, ``&``, ``|``, ``abs``, each other, and the first three functions, which
-each back end replaces. They keep float literals out of the hot arithmetic, where Numba would widen them.
+The rules for single weights are built from a few primitives, which ``many`` supplies again for whole lists of tensors.
+There a primitive that "may overwrite" its first argument does so. The rules for whole groups run on short vectors,
+and may also compare and use ``where``. All keep float literals away from the weights, where Numba would widen them.
 
-Shared arguments: ``l1`` and ``l2`` are strengths, and ``scale`` is the factor by which ``grad`` differs from
-the true gradient: the loss scale, negated under ``maximize``.
+Shared arguments: ``d`` is a weight's distance from ``loc``, and ``l1`` and ``l2`` are strengths. ``scale`` is the
+factor by which ``grad`` differs from the true gradient: the loss scale, negated under ``maximize``. ``movable`` is 0
+for what a mask holds at ``loc``, and otherwise 1.
 """
 
+import inspect
 import math
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any
 from typing import Any as Number
 
 import torch
@@ -15,12 +21,33 @@ import torch
 INF = math.inf
 GROWTH = 0.3  # The average of the data's pull spans this share of the steps so far,
 WINDOW = 1000.0  # and at most this many steps.
-FREE = 2  # The side of a weight whose strength is 0.
 CAPTURE = 0.1  # See group_factors.
+ABOVE_ONE = 1 + 2**-20  # x * (ABOVE_ONE / x) is not below 1, however a device rounds.
+TINY = 1e-30  # keeps that finite at a strength of 0
+
+
+def twin(module: ModuleType, wrap: Callable, constant: Callable, **names: Any) -> Any:
+    """Return a copy of ``module`` for a back end: the same code, in which ``names`` have other meanings."""
+    copy = ModuleType(module.__name__)
+    for name, item in vars(module).items():
+        if inspect.isfunction(item) and item is not twin and item.__module__ == module.__name__:
+            setattr(copy, name, wrap(FunctionType(item.__code__, vars(copy))))
+        elif name.isupper():
+            setattr(copy, name, constant(item))
+    vars(copy).update(names, __builtins__=vars(module)["__builtins__"])
+    return copy
+
+
+# What Numba and Triton each supply in their own way
 
 
 def where(condition: Number, yes: Number, no: Number) -> Number:
     return torch.where(condition, yes, no)
+
+
+def like(x: Number, value: Number) -> Number:
+    """Return ``value`` in the type of ``x``."""
+    return value
 
 
 def as_int(x: Number) -> Number:
@@ -31,67 +58,133 @@ def as_float(x: Number) -> Number:
     return x.view(torch.float32)
 
 
+# The primitives
+
+
+def times(x: Number, factor: Number) -> Number:
+    return x * like(x, factor)
+
+
+def rescale(x: Number, factor: Number) -> Number:
+    """As ``times``, but may overwrite ``x``."""
+    return x * like(x, factor)
+
+
+def add(x: Number, y: Number, factor: Number) -> Number:
+    """Return ``x + factor * y``. May overwrite ``x``."""
+    return where(factor != 0, x + like(x, factor) * y, x)
+
+
+def at_least(x: Number, bound: Number) -> Number:
+    """May overwrite ``x``."""
+    return where(x > like(x, bound), x, like(x, bound))
+
+
+def clamp(x: Number, bound: Number) -> Number:
+    """Return ``x``, but no further from 0 than ``bound``. May overwrite ``x``."""
+    return where(x > like(x, bound), like(x, bound), at_least(x, -bound))
+
+
+def signed(x: Number, size: Number) -> Number:
+    """Return ``size`` with the sign of ``x``, or 0 where ``x`` is 0 or NaN."""
+    return where(x > 0, like(x, size), where(x < 0, -like(x, size), like(x, 0)))
+
+
+def finite(x: Number) -> Number:
+    """Replace NaN and infinity with 0."""
+    return where(abs(x) < like(x, INF), x, like(x, 0))
+
+
+def overrule(x: Number, by: Number) -> Number:
+    """Return ``x`` where ``by`` is 0, and elsewhere a number beyond any strength, with the sign of ``by``."""
+    return where(by > 0, like(x, INF), where(by < 0, -like(x, INF), x))
+
+
+def blend(x: Number, other: Number, keep: Number) -> Number:
+    """Return ``x`` where ``keep`` is 1 and ``other`` where it is 0, but never hide a NaN. May overwrite ``x``."""
+    return x * keep + other * (like(x, 1) - keep)
+
+
+def norm1(x: Number, factor: Number) -> Number:
+    """Return what ``x`` adds to the sum of ``factor * abs(x)``."""
+    return add(like(x, 0), abs(x), factor)
+
+
+def norm2(x: Number, factor: Number) -> Number:
+    """Return what ``x`` adds to the sum of ``factor * x**2``."""
+    return add(like(x, 0), x * x, factor)
+
+
+# The rules for single weights
+
+
+def value(d: Number, l1: Number, l2: Number) -> Number:
+    return norm1(d, l1) + norm2(d, l2 / 2)
+
+
+def slope(d: Number, l1: Number, l2: Number, scale: Number) -> Number:
+    return add(signed(d, times(l1, scale)), d, times(l2, scale))
+
+
+def decay(grad: Number, d: Number, l2: Number, scale: Number) -> Number:
+    return add(grad, d, times(l2, scale))
+
+
+def average(pull: Number, grad: Number, kept: Number, taken: Number) -> Number:
+    """Update the average of how hard the data pull. It is in the units of a gradient, not of a strength."""
+    return add(rescale(pull, kept), finite(grad), taken)
+
+
+def steer(grad: Number, d: Number, pull: Number, l1: Number, scale: Number, movable: Number) -> Number:
+    """Add the subgradient of ``l1 * abs(d)``. Also return the side of ``loc`` on which the weight may end.
+
+    The side is 1 or -1 where the push has the full strength. Anything less becomes 0 when it is stored as an integer.
+    """
+    push = clamp(overrule(pull, d), l1)
+    grad = rescale(add(grad, push, scale), movable)
+    return grad, rescale(rescale(push, ABOVE_ONE / (l1 + TINY)), movable)
+
+
+def settle(w: Number, d: Number, loc: Number, side: Number, free: Number) -> Number:
+    """Put at ``loc`` a weight that is not on its side, unless ``free`` is 1."""
+    return blend(w, loc, at_least(signed(times(d, side), 1), free))
+
+
+def group_steer(
+    grad: Number, w: Number, pull: Number, out: Number, back: Number, code: Number, scale: Number, movable: Number
+) -> Number:
+    """Add a group's subgradient, and return its direction as the side. See ``group_factors``."""
+    push = add(times(w, out), pull, back)
+    grad = rescale(add(grad, push, scale), movable)
+    return grad, clamp(rescale(push, code), 127)
+
+
 def dithered(x: Number, noise: Number, spacing: Number) -> Number:
     """Round a float32 to a multiple of ``spacing`` in its bits. Over noise from 0 to there, this has no bias."""
     return where(x == x, as_float((as_int(x) + noise) & -spacing), x)
 
 
-def clamp(x: Number, bound: Number) -> Number:
-    return where(x > bound, bound, where(x < -bound, -bound, x))
-
-
-def value(d: Number, l1: Number, half_l2: Number) -> Number:
-    return l1 * abs(d) + half_l2 * d * d
-
-
-def slope(d: Number, l1: Number, l2: Number) -> Number:
-    # The last branch gives 0 at 0, and keeps a NaN.
-    return where(d > 0, l1, where(d < 0, -l1, d)) + l2 * d
-
-
-def decay(grad: Number, d: Number, l2: Number, scale: Number) -> Number:
-    return where(l2 > 0, grad + scale * l2 * d, grad)
+# The rules for whole tensors and groups
 
 
 def older(age: Number) -> Number:
     """Return the length of the average after one more step."""
-    return where(age + GROWTH < WINDOW, age + GROWTH, WINDOW)
+    return where(age < WINDOW - GROWTH, age + GROWTH, WINDOW)
 
 
-def rate(age: Number) -> Number:
-    """Return the share of this step's gradient in the average."""
-    return 1 / where(older(age) > 1, older(age), 1)
-
-
-def average(pull: Number, grad: Number, share: Number, scale: Number) -> Number:
-    """Update the average of how hard the data pull. It is in the units of a gradient, not of a strength."""
-    new = pull - (share / scale * grad + share * pull)
-    return where(abs(new) < INF, new, pull)
-
-
-def steer(grad: Number, d: Number, pull: Number, l1: Number, scale: Number, held: Number) -> Number:
-    """Add the subgradient of ``l1 * abs(d)``, and note the side of ``loc`` on which the weight may end."""
-    push = where(d > 0, l1, where(d < 0, -l1, clamp(pull, l1)))
-    side = where(push >= l1, 1, where(push <= -l1, -1, 0))
-    pushed = where(l1 > 0, grad + scale * push, grad)
-    return where(held, grad - grad, pushed), where(held, 0, where(l1 > 0, side, FREE))
-
-
-def crossed(along: Number) -> Number:
-    """Say whether a step crossed ``loc``, given the new distance times the side. Never for NaN or infinity."""
-    return along <= along - along  # The right side is 0 for a finite number, and NaN otherwise.
-
-
-def settle(w: Number, loc: Number, side: Number) -> Number:
-    return where(crossed((w - loc) * side) & (side != FREE), loc, w)
+def shares(age: Number, scale: Number) -> Number:
+    """Return the factors on the old average and on this step's gradient."""
+    length = older(age)
+    share = 1 / where(length > 1, length, 1)
+    return 1 - share, share / -scale
 
 
 def group_slope(norm: Number, l1: Number) -> Number:
     """Return the factor that turns a group's weights into the gradient of ``l1 * norm``."""
-    return where(norm > 0, l1 / where(norm > 0, norm, 1), norm)
+    return where(norm > 0, l1 / norm, norm)
 
 
-def group_factors(norm: Number, pull: Number, peak: Number, l1: Number, root: Number) -> Number:
+def group_factors(norm: Number, pull: Number, peak: Number, l1: Number, root: Number, movable: Number) -> Number:
     """Return a group's three factors for ``group_steer`` and its new peak, from the norms of weights and pull.
 
     Noise keeps a large group circling zero without ever crossing it. So a group is also captured once the data
@@ -100,20 +193,12 @@ def group_factors(norm: Number, pull: Number, peak: Number, l1: Number, root: Nu
     """
     peak = where((norm > peak) & (norm < INF), norm, peak)
     captured = (pull < l1) & (norm * l1 <= CAPTURE * peak * (l1 - pull))
-    back = where(norm > 0, 0, where(pull > l1, group_slope(pull, l1), 1))
+    back = where(norm > 0, 0, where(pull > l1, l1 / pull, 1))
     # The direction is stored in int8, with a root mean square of 32.
-    code = where(captured, 0, group_slope(l1, 32 * root))
+    code = where(captured, 0, root * (32 * movable / (l1 + TINY)))
     return group_slope(norm, l1), back, code, peak
 
 
-def group_steer(
-    grad: Number, w: Number, pull: Number, out: Number, back: Number, code: Number, keep: Number, scale: Number
-) -> Number:
-    """Add a group's subgradient, and note its direction. ``keep`` is 0 for a group that is held, else 1."""
-    push = out * w + back * pull
-    side = keep * code * push
-    return keep * where(push != 0, grad + scale * push, grad), where(side > 127, 127, where(side > -127, side, -127))
-
-
-def group_crossed(along: Number, l1: Number, keep: Number) -> Number:
-    return crossed(along) & ((l1 > 0) | (keep == 0))
+def group_crossed(along: Number, free: Number) -> Number:
+    """Say whether a group crossed zero, given the sum of its weights times their sides. Never for NaN or infinity."""
+    return (along <= along - along) & (free == 0)  # The difference is 0 for a finite number, and NaN otherwise.

@@ -10,9 +10,13 @@ from torch.autograd.graph import increment_version
 from torchprior.kernels.batch import Batch, Call, Op, Operands, laid_out_like
 
 # The columns. LOC, L1, L2 and HELD address one number, or a tensor laid out as the weights (or the groups) are.
-WEIGHT, SIZE, LOC, L1, L2, HELD, PULL, SIDE, AGE, PEAK, GROUPS, INNER = range(12)
-COLUMNS = 12
+# FIRST is the number of groups in the rows above.
+WEIGHT, SIZE, LOC, L1, L2, HELD, PULL, SIDE, AGE, PEAK, GROUPS, INNER, FIRST = range(13)
+COLUMNS = 13
 SHORT = 128  # Groups whose stretches of memory are shorter than this count as interleaved.
+
+
+_WRITE_IN_PLACE = Op.DECAY, Op.STEER, Op.SETTLE
 
 
 def variant(w: Tensor, item: Operands) -> tuple[bool, ...]:
@@ -28,36 +32,33 @@ class TableBatch(Batch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         super().__init__(weights, items)
         self.variant = variant(weights[0], items[0])
-        # One tensor's state stands for that of all: they are sent to another process together.
-        self._kept = [item.memory.pull for item in items[:1] if item.memory]
+        self._numbers: list[Tensor] = []
         dtypes = {"loc": self.dtype, "l1": self.wide, "l2": self.wide, "held": torch.bool}
         columns = [self._addresses([getattr(item, name) for item in items], weights, dtypes[name]) for name in dtypes]
-        rows = []
+        self.rows: list[list[int]] = []
+        self.groups = 0
         for w, item, *addresses in zip(weights, items, *columns, strict=True):
             memory = [0 if part is None else part.data_ptr() for part in item.memory or [None] * 4]
-            rows.append([w.data_ptr(), w.numel(), *addresses, *memory, *_groups(w, item.dim)])
-        self.table = torch.tensor(rows, dtype=torch.int64, device=self.device)
-        self._kept_at = list(map(Tensor.data_ptr, self._kept))
-
-    def is_in_place(self) -> bool:
-        return list(map(Tensor.data_ptr, self._kept)) == self._kept_at
+            self.rows.append([w.data_ptr(), w.numel(), *addresses, *memory, *_groups(w, item.dim), self.groups])
+            self.groups += self.rows[-1][GROUPS]
+        self.table = torch.tensor(self.rows, dtype=torch.int64, device=self.device)
 
     def _addresses(self, values: list, weights: Sequence[Tensor], dtype: torch.dtype) -> list[int]:
         if not isinstance(values[0], Tensor):
             numbers = torch.tensor([value or 0.0 for value in values], dtype=dtype, device=self.device)
-            self._kept.append(numbers)
+            self._numbers.append(numbers)
             return [numbers.data_ptr() + row * dtype.itemsize for row in range(len(values))]
         if self.grouped:
             tensors = [value.to(dtype).contiguous() for value in values]
         else:
             tensors = [laid_out_like(value, w, dtype) for value, w in zip(values, weights, strict=True)]
-        self._kept += tensors
+        self.addressed += tensors
         return [value.data_ptr() for value in tensors]
 
     def run(self, op: Op, call: Call) -> float | Tensor:
         result = self._launch(op, call)
-        if op > Op.SLOPE:
-            written: Sequence = call.weights if op == Op.SETTLE else call.grads
+        if op in _WRITE_IN_PLACE:
+            written: Sequence = call.weights if op is Op.SETTLE else call.grads
             if 0 in call.pointers:
                 written = [tensor for tensor, at in zip(written, call.pointers, strict=True) if at]
             increment_version(written)

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from operator import add, attrgetter, le
+from operator import add, le
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torchprior.core.plan import Plan
 from torchprior.kernels.batch import same_layout
 from torchprior.model import sharding
 
-SAMPLE = 512  # elements: enough to hold one that changes, and too few to cost anything
+SAMPLE = 2048  # bytes: enough to hold an element that changes, and too few to cost anything
 
 
 class Gradients:
@@ -21,27 +21,31 @@ class Gradients:
         self.plan = plan
         own = set(map(id, plan.params))
         self._neighbours = [param for param in neighbours if id(param) not in own]
-        self._strides: list[tuple[int, ...] | None] = []
+        self._layouts: list[tuple | None] = []  # of the gradients, when they were last found to be right
         self._apart: list[int] = []  # the addresses at which gradients were last seen not to overlap
 
     def collect(self) -> tuple[list[Tensor | None], list[int]]:
         """Return the gradients and their addresses."""
-        grads = list(map(sharding.local_gradient if self.plan.sharded else attrgetter("grad"), self.plan.params))
+        params = self.plan.params
+        grads: list = list(map(sharding.local_gradient, params)) if self.plan.sharded else [p.grad for p in params]
         try:
             pointers = list(map(Tensor.data_ptr, grads))
-            usual = list(map(Tensor.stride, grads)) == self._strides and [g.nbytes for g in grads] == self.plan.sizes
+            usual = [(grad.stride(), grad.nbytes) for grad in grads] == self._layouts
         except (TypeError, RuntimeError):  # A gradient is None or sparse.
             usual = False
         if not usual:
             grads = [None if grad is None else self._conform(row, grad) for row, grad in enumerate(grads)]
             pointers = [0 if grad is None else grad.data_ptr() for grad in grads]
-            self._strides = [None if grad is None else grad.stride() for grad in grads]
-        others = [g for p in self._neighbours if (g := p.grad) is not None and g.layout == torch.strided]
-        others = others and list(map(sharding.local, others))
-        everywhere = pointers + list(map(Tensor.data_ptr, others))
+            self._layouts = [None if grad is None else (grad.stride(), grad.nbytes) for grad in grads]
+        others, everywhere = [], pointers
+        if self._neighbours:
+            others = [
+                sharding.local(g) for p in self._neighbours if (g := p.grad) is not None and g.layout == torch.strided
+            ]
+            everywhere = pointers + list(map(Tensor.data_ptr, others))
         if everywhere != self._apart:
             shared = _overlapping(everywhere, self.plan.sizes + [grad.nbytes for grad in others])
-            self._apart = [] if shared else everywhere
+            self._apart = [] if shared else everywhere.copy()
             for row in shared:
                 if row < len(grads):
                     grads[row] = self._copy(row)
@@ -72,10 +76,10 @@ class Gradients:
 class Mark:
     """Recognises a gradient that has not been written since. Writes through ``.data`` show only in its values."""
 
-    def __init__(self, param: Tensor) -> None:
-        assert param.grad is not None
-        self._param, self._grad, self._version = param, id(param.grad), param.grad._version
-        self._sample = _sample(param.grad)
+    __slots__ = ("_grad", "_param", "_sample", "_version")
+
+    def __init__(self, param: Tensor, grad: Tensor) -> None:
+        self._param, self._grad, self._version, self._sample = param, id(grad), grad._version, _sample(grad)
 
     def is_unchanged(self) -> bool:
         grad = self._param.grad
@@ -90,10 +94,10 @@ class Mark:
 
 def _sample(grad: Tensor) -> bytes | Tensor:
     """Copy the start of a gradient's memory, without waiting for a device."""
-    grad = sharding.local(grad)
-    if grad.is_cpu and type(grad) is Tensor:  # This takes a tenth of the time of a torch op.
-        return ctypes.string_at(grad.data_ptr(), min(SAMPLE, grad.numel()) * grad.itemsize)
-    return grad.detach().as_strided([min(SAMPLE, grad.numel())], [1]).clone()
+    if type(grad) is Tensor and grad.is_cpu:  # This takes a tenth of the time of a torch op.
+        return ctypes.string_at(grad.data_ptr(), min(SAMPLE, grad.nbytes))
+    grad = sharding.local(grad).detach()
+    return grad.as_strided([min(SAMPLE // grad.itemsize, grad.numel())], [1]).clone()
 
 
 def _as_bytes(sample: bytes | Tensor) -> bytes:

@@ -69,8 +69,8 @@ class Hooks:
         self._mark = None
         for stepper in steppers:
             for param in reversed(stepper.before(scale, skip)):  # The last layer's gradient is the least often 0.
-                if param.grad is not None and param.numel():
-                    self._mark = Mark(param)
+                if (grad := param.grad) is not None and param.numel():
+                    self._mark = Mark(param, grad)
                     break
         self._applied = steppers
 
@@ -84,9 +84,10 @@ class Hooks:
                 "Call backward() yourself and step() without a closure."
             )
         for stepper in self._applied:
-            stepper.after([layer() for layer in self._layers])
-        for stepper in self._applied[:1]:
-            stepper.terms.count_step(next(iter(stepper.chosen)))
+            if stepper.pending:
+                stepper.after(self._layers)
+        if self._applied:
+            self._applied[0].terms.count_step(self._applied[0].first)
 
 
 def open_steps(optimizer: Optimizer) -> int:

@@ -85,16 +85,14 @@ def copies_of(param: Tensor, optimizer: Any) -> list[Tensor]:
     state = getattr(optimizer, "state", {}).get(param)
     if not state:
         return []
-    schedule_free = "weight_sum" in optimizer.param_groups[0]
-    copies = (value for key, value in state.items() if _names_a_copy(key, schedule_free))
-    return [value for value in copies if isinstance(value, Tensor) and value.shape == param.shape]
+    keys = _names_of_copies(tuple(state), "weight_sum" in optimizer.param_groups[0])
+    return keys and [state[key] for key in keys if isinstance(state[key], Tensor) and state[key].shape == param.shape]
 
 
 @cache
-def _names_a_copy(key: Any, schedule_free: bool) -> bool:
-    if schedule_free and key in ("x", "y", "z"):
-        return True
-    return re.fullmatch(r"(lookahead_)?(slow|cached)(_?(buff|param|weight|p$).*)?", str(key)) is not None
+def _names_of_copies(keys: tuple, schedule_free: bool) -> list:
+    names = r"(lookahead_)?(slow|cached)(_?(buff|param|weight|p$).*)?" + "|x|y|z" * schedule_free
+    return [key for key in keys if re.fullmatch(names, str(key))]
 
 
 def refuse_unsupported(optimizer: Optimizer, sparse: bool) -> None:

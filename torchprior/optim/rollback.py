@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from torchprior.core.plan import Job, Plan
-from torchprior.core.term import Term
-from torchprior.kernels.batch import Call
+from torchprior.kernels.batch import Call, Memory
 from torchprior.model import sharding
 
 INTERVAL = 32  # steps between checks, each of which reads the gradients and their averages once
@@ -18,47 +17,35 @@ STALE = 4.0  # At a solution the pull is at most the strength, and on the way th
 COLLAPSE = 10.0  # A peak this far above every present group would have all of them captured.
 
 
-def forget_divergence(plan: Plan, job: Job, call: Call, step: int) -> None:
-    """Call this before the zeros rule runs ``job``."""
-    if job.batch.grouped and plan.terms[job.rows[0]].version not in (None, call.weights[0]._version):
-        for row in job.rows:  # Something else than a step has written the weights.
-            _lower_peaks(plan.terms[row], True)
-    if step % INTERVAL == 0:
-        _restart_stale_averages(plan, job, call)
-
-
 @torch.no_grad()
-def _restart_stale_averages(plan: Plan, job: Job, call: Call) -> None:
+def restart_stale_averages(plan: Plan, job: Job, call: Call) -> None:
     """Restart the average of each tensor whose pull is far more than its gradient and its strength can explain."""
-    members = zip(job.rows, job.parts, call.grads, strict=True)
-    found = [(plan.terms[row], part.strength, grad) for row, part, grad in members if grad is not None]
+    found = [(item, grad) for item, grad in zip(job.batch.items, call.grads, strict=True) if grad is not None]
     if not found:
         return
-    terms, strengths, grads = zip(*found, strict=True)
-    pulls, ages = zip(*((term.memory.pull, term.memory.age) for term in terms), strict=True)
-    counts = [term.sparse.groups.shape(pull.shape) for term, pull in zip(terms, pulls, strict=True)]
-    norms: tuple = (
-        torch._foreach_norm(pulls),
-        torch._foreach_norm(grads, dtype=job.batch.wide),
-        [_norm(strength, shape, ages[0]) for strength, shape in zip(strengths, counts, strict=True)],
-    )
-    pull, gradient, strength = sharding.summed(job.ranks, torch.stack(list(map(torch.stack, norms))).square()).sqrt()
-    stale = pull > STALE * ((gradient / call.scale).abs() + call.multiplier * strength)
-    torch._foreach_mul_(ages, (~stale).to(pull.dtype).unbind())
-    for term, is_stale in zip(terms, stale, strict=True) if job.batch.grouped else ():
-        _lower_peaks(term, is_stale)
+    memories: list = [item.memory for item, _ in found]
+    each = torch._foreach_norm([m.pull for m in memories] + [grad for _, grad in found], dtype=job.batch.wide)
+    norms = torch.stack([*each, *(_norm(item.l1, m) for (item, _), m in zip(found, memories, strict=True))])
+    norms = norms if job.ranks is None else sharding.summed(job.ranks, norms.square()).sqrt()
+    pull, gradient, strength = norms.view(3, -1)
+    stale = pull > STALE * torch.add((gradient / call.scale).abs(), strength, alpha=call.multiplier)
+    torch._foreach_mul_([m.age for m in memories], (~stale).to(pull.dtype).unbind())
+    if job.batch.grouped and (not stale.is_cpu or stale.any()):  # Asking would stall any other device.
+        lower_peaks(plan, job, stale.any())
 
 
-def _norm(strength: float | Tensor, shape: list[int], like: Tensor) -> Tensor:
+def _norm(strength: float | Tensor, memory: Memory) -> Tensor:
+    """Return the norm of the strengths of all the groups."""
+    groups = memory.pull if memory.peak is None else memory.peak
     if isinstance(strength, Tensor):
-        return strength.expand(shape).norm()
-    return like.new_full((), strength * math.sqrt(math.prod(shape)))
+        return strength.expand_as(groups).norm()
+    return groups.new_full((), strength * math.sqrt(groups.numel()))
 
 
-def _lower_peaks(term: Term, wanted: bool | Tensor) -> None:
-    """Take the largest present group as the peak of all, where the weights are a fraction of what they were."""
-    peak = term.remembered().peak
-    if term.sparse and peak is not None and peak.numel():
-        largest = term.sparse.groups.norms(term.distance()).max()
-        collapsed = (peak.max() > COLLAPSE * largest) & (largest > 0) & wanted
-        peak.clamp_(max=torch.where(collapsed, largest, math.inf))
+def lower_peaks(plan: Plan, job: Job, wanted: bool | Tensor = True) -> None:
+    """Take a tensor's largest present group as the peak of all, where the weights are a fraction of what they were."""
+    for term in (plan.terms[row] for row in job.rows):
+        if term.sparse and (peak := term.remembered().peak) is not None and peak.numel():
+            largest = term.sparse.groups.norms(term.distance()).max()
+            collapsed = (peak.max() > COLLAPSE * largest) & (largest > 0) & wanted
+            peak.clamp_(max=torch.where(collapsed, largest, math.inf))

@@ -1,12 +1,12 @@
 """What priors do before and after an optimizer's update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchprior.core.plan import Job, Plan
+from torchprior.core.plan import Plan
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.kernels.batch import Call, Op
@@ -26,8 +26,9 @@ class Stepper:
     ) -> None:
         self.terms, self.chosen, self.neighbours = terms, chosen, neighbours
         self.sign, self.fused = -1.0 if maximize else 1.0, fused
+        self.first = next(iter(chosen))
         self._gradients: Gradients | None = None
-        self._pending: Call | None = None  # what before() did, for after()
+        self.pending: Call | None = None  # what before() did, for after()
 
     def _planned(self) -> Gradients:
         if self._gradients is None or not self._gradients.plan.is_current():
@@ -38,7 +39,7 @@ class Stepper:
 
     def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
         """Add the priors' gradients, and return the parameters that they are for."""
-        self._pending, step = None, self.terms.steps + 1
+        self.pending, step = None, self.terms.steps + 1
         if not self.terms.multiplier and all(term.held is None for term in self.chosen):
             return []
         gradients = self._planned()
@@ -54,40 +55,41 @@ class Stepper:
         if plan.plain and call.multiplier:
             densities.add_gradients(plan, self.chosen, call)
         for job in plan.jobs:
-            own = _share(call, job)
+            own = _share(call, job.rows)
             if job.batch.sparse:
-                self._pending = call
-                rollback.forget_divergence(plan, job, own, step)
+                self.pending = call
+                if job.batch.grouped and plan.terms[job.rows[0]].version not in (None, own.weights[0]._version):
+                    rollback.lower_peaks(plan, job)  # Something else than a step has written the weights.
+                if step % rollback.INTERVAL == 0:
+                    rollback.restart_stale_averages(plan, job, own)
             job.batch.run(Op.STEER if job.batch.sparse else Op.DECAY, own)
         return plan.params
 
-    def after(self, optimizers: Sequence[Any]) -> None:
+    def after(self, optimizers: Sequence[Callable[[], Any]]) -> None:
         """Put at ``loc`` the weights that the update should not have moved off it, or moved across it."""
-        call, self._pending = self._pending, None
+        call, self.pending = self.pending, None
         if call is None or self._gradients is None:
             return
         plan = self._gradients.plan
-        if not plan.is_in_place():  # The optimizer assigns to param.data.
+        if list(map(Tensor.data_ptr, plan.weights())) != plan.addresses:  # The optimizer assigns to param.data.
             plan = self._planned().plan
             call = call._replace(weights=plan.weights())
-        for job in plan.jobs:
-            if job.batch.sparse:
-                job.batch.run(Op.SETTLE, _share(call, job))
-                plan.terms[job.rows[0]].version = call.weights[job.rows[0]]._version
-        stepped = next((param for param, grad in zip(plan.params, call.grads, strict=True) if grad is not None), None)
+        for batch, rows, _, _ in plan.jobs:
+            if batch.sparse:
+                batch.run(Op.SETTLE, _share(call, rows))
+                plan.terms[rows[0]].version = call.weights[rows[0]]._version
+        stepped = plan.params[call.pointers.index(max(call.pointers))]  # any parameter that has a gradient
         for optimizer in optimizers:
-            if stepped is not None and copies_of(stepped, optimizer):
-                _settle_copies(plan.terms, optimizer)
+            if copies_of(stepped, optimizer()):
+                _settle_copies(plan.terms, optimizer())
 
 
-def _share(call: Call, job: Job) -> Call:
-    """Narrow a call on a whole plan to one of its jobs."""
-    if len(job.rows) == len(call.grads):
+def _share(call: Call, rows: list[int]) -> Call:
+    """Narrow a call on a whole plan to some of its rows."""
+    if len(rows) == len(call.grads):
         return call
-    weights, grads, pointers = (
-        [column[row] for row in job.rows] for column in (call.weights, call.grads, call.pointers)
-    )
-    return call._replace(weights=weights, grads=grads, pointers=pointers)  # type: ignore[arg-type]
+    weights, multiplier, grads, pointers, *rest = call
+    return Call([weights[r] for r in rows], multiplier, [grads[r] for r in rows], [pointers[r] for r in rows], *rest)  # type: ignore[arg-type]
 
 
 @torch.no_grad()

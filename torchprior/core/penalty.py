@@ -79,8 +79,5 @@ class _Node(torch.autograd.Function):
             return None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
         grads: list[Tensor] = []
         for batch, rows, _, _ in plan.jobs:
-            own = weights[len(grads) : len(grads) + len(rows)]
-            new = batch.new_gradients(own)
-            batch.run(Op.SLOPE, Call(own, ctx.multiplier, new, list(map(Tensor.data_ptr, new)), scale))
-            grads += new
+            grads += batch.gradients(weights[len(grads) : len(grads) + len(rows)], ctx.multiplier, scale)
         return None, None, *grads

@@ -13,7 +13,7 @@ from torchprior.kernels import rules
 
 class Op(IntEnum):
     VALUE = 0  # Return the penalty.
-    SLOPE = 1  # Write the penalty's gradient, times the scale, into the gradients.
+    SLOPE = 1  # What a compiled back end runs for Batch.gradients.
     DECAY = 2  # Before a step: add a smooth prior's gradient.
     STEER = 3  # Before a step: update the pull, add a sparse prior's subgradient and note the side.
     SETTLE = 4  # After a step: put at loc the weights that are held or crossed.
@@ -63,9 +63,9 @@ class Batch(ABC):
         self.device, self.dtype, self.wide = weights[0].device, weights[0].dtype, wide_dtype(weights[0].dtype)
         self.addressed: list[Tensor] = []  # the priors' tensors whose addresses it holds, and which others may move
 
-    def new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        """Return a tensor like each weight, which nothing else is using."""
-        return list(map(torch.empty_like, weights))
+    @abstractmethod
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor) -> list[Tensor]:
+        """Return the penalty's gradient for each weight, times ``scale``, in memory that nothing else is using."""
 
     @abstractmethod
     def run(self, op: Op, call: Call) -> float | Tensor:

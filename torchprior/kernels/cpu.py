@@ -31,10 +31,10 @@ class NumbaBatch(TableBatch):
         self._kernels: dict[Op, Any] = {}
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
 
-    def new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
+    def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Reuse the last call's memory where it has been let go: fresh pages cost more than the kernel does."""
         if self._size < LARGE or self.dtype == torch.bfloat16:  # NumPy has no bfloat16.
-            return super().new_gradients(weights)
+            return super()._new_gradients(weights)
         grads = []
         for row, w in enumerate(weights):
             last = self._lent.pop(row, None)

@@ -1,6 +1,6 @@
 """The back end of torch ops, for every device and dtype. It runs the rules over lists of tensors, mostly in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ _PRIMITIVES = (
     "times",
     "rescale",
     "add",
-    "at_least",
+    "either",
+    "on_side",
     "clamp",
     "signed",
     "finite",
@@ -35,6 +36,7 @@ class Round:
     def __init__(self, parts: list, constants: list) -> None:
         self.parts = parts
         self.joined = [index for index, part in enumerate(parts) if isinstance(part, pieces.Joined)]
+        self.slabs = [index for index, part in enumerate(parts) if isinstance(part, pieces.Slab)]
         self.own = [
             self.take(c) if isinstance(c, list) else self.spread(c) if isinstance(c, Tensor) else c for c in constants
         ]
@@ -47,10 +49,9 @@ class Round:
 
     def put(self, tensors: Sequence[Any], value: Many, taken: Many | None = None) -> None:
         """Write ``value`` to ``tensors``. If it is what was ``taken`` from them, only copies need writing."""
-        written = self.joined if value is taken else range(len(self.parts))
-        for indices in (self.joined, [index for index in written if index not in self.joined]):
-            pairs = [self.parts[index].targets(tensors, value.all[index]) for index in indices]
-            if pairs:
+        for indices in (self.joined, () if value is taken else self.slabs):
+            if indices:
+                pairs = [self.parts[index].targets(tensors, value.all[index]) for index in indices]
                 torch._foreach_copy_([t for pair in pairs for t in pair[0]], [t for pair in pairs for t in pair[1]])
 
     def put_gradients(self, call: Call, value: Many, taken: Many) -> None:
@@ -63,6 +64,7 @@ class EagerBatch(Batch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         super().__init__(weights, items)
         self._rounds: dict[tuple[int, ...], list[Round]] = {}
+        self.whole_rounds: list[Round] = []
         self._everything = tuple(range(len(items)))
         self._constants = self._prepared(weights)
         if self.sparse:
@@ -81,6 +83,18 @@ class EagerBatch(Batch):
         movable = 1.0 if helds[0] is None else column([~held for held in helds], torch.bool)
         return [column(locs, self.dtype), column(l1s, self.wide), column(l2s, self.wide), movable]
 
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor) -> list[Tensor]:
+        if not self.whole_rounds:
+            self.whole_rounds = [Round(parts, self._constants) for parts in pieces.whole_rounds(weights)]
+        found = self._slopes(weights, multiplier * scale.to(self.device, self.wide))
+        return [tensor for slopes in found for tensor in slopes.all]
+
+    def _slopes(self, weights: Sequence[Tensor], scale: Tensor) -> Iterator[Many]:
+        for each in self.whole_rounds:
+            loc, l1, l2, _ = each.own
+            d = each.take(weights) - loc
+            yield rules.slope(d, l1, l2, scale) or Many(map(torch.zeros_like, d.all))  # No strength gives a plain 0.
+
     @torch.no_grad()
     def run(self, op: Op, call: Call) -> float | Tensor:
         rows = self._everything
@@ -91,15 +105,15 @@ class EagerBatch(Batch):
                 self._rounds.clear()
             packs = pieces.rounds(call.weights, rows, [item.dim for item in self.items])
             self._rounds[rows] = [Round(parts, self._constants) for parts in packs]
-        scale = call.scale.to(self.device, self.wide) if isinstance(call.scale, Tensor) else call.scale
-        skip = None if call.skip is None else call.skip.to(self.device) != 0
-        result = self._run(op, call._replace(scale=scale, skip=skip), self._rounds[rows])
+        if isinstance(call.scale, Tensor):
+            call = call._replace(scale=call.scale.to(self.device, self.wide))
+        if call.skip is not None:
+            call = call._replace(skip=call.skip.to(self.device) != 0)
+        result = self._run(op, call, self._rounds[rows])
         if op == Op.SETTLE and rows:
             ages = [self.ages[row] for row in rows]
-            old = torch.stack(ages)
-            torch._foreach_copy_(
-                ages, (rules.older(old) if skip is None else old.where(skip, rules.older(old))).unbind()
-            )
+            new = rules.older(old := torch.stack(ages))
+            torch._foreach_copy_(ages, (new if call.skip is None else old.where(call.skip, new)).unbind())
         return result
 
     def shares(self, call: Call) -> tuple[Tensor, Tensor]:
@@ -118,8 +132,6 @@ class EagerBatch(Batch):
             d = w - loc
             if op == Op.VALUE:
                 total += rules.value(d, l1, l2)
-            elif op == Op.SLOPE:
-                each.put(call.grads, _slope(d, l1, l2, call.scale))
             elif op == Op.SETTLE:
                 each.put(call.weights, rules.settle(w, d, loc, each.take(self.sides), _free(l1, movable, call, w)), w)
             else:
@@ -135,11 +147,6 @@ class EagerBatch(Batch):
         return total
 
 
-def _slope(d: Many, l1: Any, l2: Any, scale: Any) -> Many:
-    found = rules.slope(d, l1, l2, scale)
-    return found if isinstance(found, Many) else d * 0.0
-
-
 def _free(l1: Any, movable: Any, call: Call, w: Many) -> Any:
     """Return 1 for the weights to leave alone: those with no strength and no mask, or all in a skipped step."""
     free = many.signed(l1, -1) + 1 if isinstance(l1, Many) else float(l1 == 0)
@@ -148,4 +155,4 @@ def _free(l1: Any, movable: Any, call: Call, w: Many) -> Any:
     if call.skip is None:
         return free
     skips = Many([call.skip.to(w.all[0].dtype)] * len(w.all))
-    return many.at_least(free, skips) if isinstance(free, Many) else free or skips
+    return many.either(free, skips) if isinstance(free, Many) else free or skips

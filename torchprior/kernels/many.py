@@ -42,7 +42,7 @@ class Many:
 
 
 def _is(value: Any, number: float) -> bool:
-    return isinstance(value, float | int) and value == number
+    return type(value) in (float, int) and value == number
 
 
 def _plain(value: Any) -> Any:
@@ -81,14 +81,29 @@ def add(x: Any, y: Many, factor: Any) -> Any:
     return x
 
 
-def at_least(x: Many, bound: Any) -> Many:
-    torch._foreach_clamp_min_(x.all, _plain(bound))
+def either(x: Many, y: Any) -> Many:
+    if not _is(y, 0):
+        torch._foreach_clamp_min_(x.all, _plain(y))
     return x
 
 
-def clamp(x: Many, bound: Any) -> Many:
+def clamp(x: Any, bound: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.clamp_(-bound, bound)
+    if x.all[0].is_cpu and not isinstance(bound, Many):  # There a _foreach call is only a loop, and this is one pass.
+        return Many([clamp(tensor, bound) for tensor in x.all])
     torch._foreach_clamp_max_(x.all, _plain(bound))
-    return at_least(x, -bound)
+    torch._foreach_clamp_min_(x.all, _plain(-bound))
+    return x
+
+
+def on_side(x: Many, side: Many) -> Many:
+    if x.all[0].is_cpu:
+        return Many([way.to(tensor.dtype).mul_(tensor).gt_(0) for tensor, way in zip(x.all, side.all, strict=True)])
+    signs = torch._foreach_mul(x.all, side.all)
+    torch._foreach_sign_(signs)
+    torch._foreach_clamp_min_(signs, 0)
+    return Many(signs)
 
 
 def signed(x: Many, size: Any) -> Any:

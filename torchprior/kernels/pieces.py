@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 # Elements in a round. On a CPU it stays in the cache from one op to the next. Elsewhere it only bounds temporaries.
-ROUND = {"cpu": 1 << 18, "other": 1 << 25}
+ROUND = {"cpu": 1 << 19, "other": 1 << 25}
 # A tensor up to this size costs more in calls than in the copies that join it to others.
 SMALL = {"cpu": 1 << 12, "other": 1 << 16}
 
@@ -65,6 +65,13 @@ def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | 
     return _packed(sized, limit)
 
 
+def whole_rounds(weights: Sequence[Tensor]) -> list[list[Slab]]:
+    """Cover all the tensors, and neither cut nor join any."""
+    return _packed(
+        [(Slab(row), w.numel()) for row, w in enumerate(weights)], ROUND["cpu" if weights[0].is_cpu else "other"]
+    )
+
+
 def _slabs(row: int, w: Tensor, dim: int | None, limit: int) -> Iterator[tuple[Slab, int]]:
     if w.numel() <= limit:
         yield Slab(row), w.numel()
@@ -82,7 +89,7 @@ def _packed(sized: Sequence[tuple[Any, int]], limit: int) -> list[list]:
     packs: list[list] = []
     room = 0
     for item, size in sized:
-        if size > room:
+        if size > room or not packs:
             packs.append([])
             room = limit
         packs[-1].append(item)

@@ -75,19 +75,24 @@ def add(x: Number, y: Number, factor: Number) -> Number:
     return where(factor != 0, x + like(x, factor) * y, x)
 
 
-def at_least(x: Number, bound: Number) -> Number:
-    """May overwrite ``x``."""
-    return where(x > like(x, bound), x, like(x, bound))
+def either(x: Number, y: Number) -> Number:
+    """Return the larger of two numbers that are each 0 or 1. May overwrite ``x``."""
+    return where(y > 0, like(x, 1), x)
 
 
 def clamp(x: Number, bound: Number) -> Number:
     """Return ``x``, but no further from 0 than ``bound``. May overwrite ``x``."""
-    return where(x > like(x, bound), like(x, bound), at_least(x, -bound))
+    return where(x > like(x, bound), like(x, bound), where(x > -like(x, bound), x, -like(x, bound)))
 
 
 def signed(x: Number, size: Number) -> Number:
     """Return ``size`` with the sign of ``x``, or 0 where ``x`` is 0 or NaN."""
     return where(x > 0, like(x, size), where(x < 0, -like(x, size), like(x, 0)))
+
+
+def on_side(x: Number, side: Number) -> Number:
+    """Return 1 where ``x`` has the sign of ``side``, and 0 elsewhere."""
+    return where(times(x, side) > 0, like(x, 1), like(x, 0))
 
 
 def finite(x: Number) -> Number:
@@ -147,7 +152,7 @@ def steer(grad: Number, d: Number, pull: Number, l1: Number, scale: Number, mova
 
 def settle(w: Number, d: Number, loc: Number, side: Number, free: Number) -> Number:
     """Put at ``loc`` a weight that is not on its side, unless ``free`` is 1."""
-    return blend(w, loc, at_least(signed(times(d, side), 1), free))
+    return blend(w, loc, either(on_side(d, side), free))
 
 
 def group_steer(
@@ -169,13 +174,12 @@ def dithered(x: Number, noise: Number, spacing: Number) -> Number:
 
 def older(age: Number) -> Number:
     """Return the length of the average after one more step."""
-    return where(age < WINDOW - GROWTH, age + GROWTH, WINDOW)
+    return clamp(age + GROWTH, WINDOW)
 
 
 def shares(age: Number, scale: Number) -> Number:
     """Return the factors on the old average and on this step's gradient."""
-    length = older(age)
-    share = 1 / where(length > 1, length, 1)
+    share = clamp(1 / older(age), 1)
     return 1 - share, share / -scale
 
 

@@ -16,9 +16,6 @@ COLUMNS = 13
 SHORT = 128  # Groups whose stretches of memory are shorter than this count as interleaved.
 
 
-_WRITE_IN_PLACE = Op.DECAY, Op.STEER, Op.SETTLE
-
-
 def variant(w: Tensor, item: Operands) -> tuple[bool, ...]:
     """Return what kernels are specialised on: which operands are tensors, and whether groups interleave."""
     groups, inner = _groups(w, item.dim)
@@ -55,9 +52,17 @@ class TableBatch(Batch):
         self.addressed += tensors
         return [value.data_ptr() for value in tensors]
 
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor) -> list[Tensor]:
+        grads = self._new_gradients(weights)
+        self._launch(Op.SLOPE, Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale))
+        return grads
+
+    def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(torch.empty_like, weights))
+
     def run(self, op: Op, call: Call) -> float | Tensor:
         result = self._launch(op, call)
-        if op in _WRITE_IN_PLACE:
+        if op is not Op.VALUE:
             written: Sequence = call.weights if op is Op.SETTLE else call.grads
             if 0 in call.pointers:
                 written = [tensor for tensor, at in zip(written, call.pointers, strict=True) if at]

@@ -48,6 +48,16 @@ def test_the_saved_lasso_is_scikit_learns(cli, configs):
     assert ((found == 0) == (expected == 0)).all()
 
 
+@pytest.mark.parametrize(("command", "hidden", "threads"), [("train", 100, 1), ("compare", 100, 1), ("train", 5000, 2)])
+def test_only_a_tiny_model_trains_on_one_thread(cli, configs, monkeypatch, request, command, hidden, threads):
+    seen, epoch = set(), Run.epoch
+    monkeypatch.setattr(Run, "epoch", lambda run: seen.add(torch.get_num_threads()) or epoch(run))
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    cli(command, configs / "mlp-gaussian.toml", "--set=training.epochs=1", f"--set=model.hidden=[{hidden}]")
+    assert seen == {threads} and torch.get_num_threads() == 2
+
+
 def test_runs_never_overwrite(cli, configs):
     command = "train", configs / "linear-gaussian.toml", "--set", "training.epochs=2", "--set", "priors=[]"
     cli(*command), cli(*command)

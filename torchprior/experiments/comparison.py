@@ -64,13 +64,14 @@ def compare(config: Config, device: torch.device, converges: bool) -> Comparison
     )
     solvable = config.model.kind == "linear" and split.regression and strength > 0
     limit = CONVERGED if converges else None
-    if prior.kind == "gaussian":
-        ways = _gaussian(probe, list(saved), strength, solvable, limit)
-        return Comparison(title, f"{stated} = weight_decay {strength:.4g}", prior.kind, split.regression, ways)
-    solvable &= list(saved) == ["0.weight"]
-    ways = _laplace(probe, strength, solvable, limit)
-    stated += f" = Lasso(alpha={strength / 2:.4g})" if solvable else ""
-    return Comparison(title, stated, prior.kind, split.regression, ways, _paths(probe) if solvable else {})
+    with probe.suitable_threads():
+        if prior.kind == "gaussian":
+            ways = _gaussian(probe, list(saved), strength, solvable, limit)
+            return Comparison(title, f"{stated} = weight_decay {strength:.4g}", prior.kind, split.regression, ways)
+        solvable &= list(saved) == ["0.weight"]
+        ways = _laplace(probe, strength, solvable, limit)
+        stated += f" = Lasso(alpha={strength / 2:.4g})" if solvable else ""
+        return Comparison(title, stated, prior.kind, split.regression, ways, _paths(probe) if solvable else {})
 
 
 def _variant(config: Config, **training: Any) -> Config:

@@ -51,7 +51,8 @@ def _build(config: Config, device: torch.device) -> Run:
 
 def _finish(run: Run, folder: Path) -> None:
     try:
-        _train(run, folder)
+        with run.suitable_threads():
+            _train(run, folder)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Go on with: torchprior train --resume {folder}") from None
     with folders.replacing(folder / "weights.pt") as file:

@@ -1,6 +1,8 @@
 """The training loop of the example models."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torchprior.experiments.config import MAX_STEPS, Config
 from torchprior.experiments.data import Split
 
 DIVERGED = 1e6  # The loss of standardised data starts near 1.
+TINY = 10**7  # multiply-adds in a batch's forward pass. Below this, a second thread saves less than it waits.
 
 
 class Run:
@@ -57,6 +60,17 @@ class Run:
         if training.apply != "bind":
             raise ValueError('The sparsity tuner needs training.apply = "bind": a penalty gives no zeros.')
         return torchprior.SparsityTuner(self.priors, tuner.target, steps=self.steps)
+
+    @contextmanager
+    def suitable_threads(self) -> Iterator[None]:
+        """Train a tiny model on one thread. On a busy machine, each op would wait for the slowest of several."""
+        threads, rows = torch.get_num_threads(), min(self.config.training.batch_size, len(self.split.x))
+        if rows * sum(param.numel() for param in self.model.parameters()) < TINY:
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def epoch(self) -> dict[str, float]:
         """Train for one epoch, and return its metrics."""

@@ -58,7 +58,7 @@ class Terms:
         priors = as_priors(given)
         selectors = flattened(self.model if on is None else on), flattened(() if exclude is None else exclude)
         try:
-            chosen = select(self._catalogue, *selectors, fresh=not self.of)
+            chosen = select(self._catalogue, *selectors, fresh=False)
         except Stale:
             chosen = select(self.catalogue(), *selectors, fresh=True)
         new: dict[Tensor, Term] = {}

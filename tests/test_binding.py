@@ -67,6 +67,18 @@ def test_stepping_twice_on_the_same_gradients_is_refused():
     assert step(model, optimizer) == 0.81
 
 
+@pytest.mark.parametrize("back_end", ["", "eager"])
+def test_equal_gradients_are_new_ones_even_where_no_prior_changes_them(monkeypatch, back_end):
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)
+    model = weights(1)
+    attach(model, GaussianPrior(strength=0)).bind(optimizer := optim.SGD(model.parameters(), lr=0.1))
+    for _ in range(20):
+        optimizer.zero_grad()
+        model.weight.sum().backward()
+        optimizer.step()
+    assert model.weight.item() == pytest.approx(-1)
+
+
 def assign(param, grad):
     param.grad.data = grad
 

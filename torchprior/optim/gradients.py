@@ -6,6 +6,7 @@ from operator import add, le
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from torchprior.core.plan import Plan
 from torchprior.kernels.batch import same_layout
@@ -79,6 +80,7 @@ class Mark:
     __slots__ = ("_grad", "_param", "_sample", "_version")
 
     def __init__(self, param: Tensor, grad: Tensor) -> None:
+        increment_version(grad)  # A new gradient may get this one's id, but then not its version as well.
         self._param, self._grad, self._version, self._sample = param, id(grad), grad._version, _sample(grad)
 
     def is_unchanged(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
+from torch.backends.cpu import get_cpu_capability
 
 from torchprior.kernels.batch import Batch, Operands, is_dense
 from torchprior.kernels.eager import EagerBatch
@@ -23,8 +24,8 @@ def back_end(w: Tensor, item: Operands) -> str:
         return TORCH_OPS
     if choice == "triton":
         return "Triton" if item.dim is None and (w.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") else TORCH_OPS
-    # Numba converts float16 by an instruction that every processor with AVX2 has, and every 64-bit ARM.
-    converts = w.dtype != torch.float16 or torch.backends.cpu.get_cpu_capability() != "DEFAULT"
+    # Numba converts float16 by an instruction that comes with AVX2, if it compiles for this very processor.
+    converts = w.dtype != torch.float16 or ("AVX" in get_cpu_capability() and "NUMBA_CPU_NAME" not in os.environ)
     return "Numba" if w.is_cpu and w.dtype.itemsize > 1 and converts else TORCH_OPS
 
 

@@ -43,6 +43,14 @@ def test_the_penalty_is_one_node():
     assert {id(below.variable) for below, _ in penalty.grad_fn.next_functions} == set(map(id, model.parameters()))
 
 
+def test_each_backward_pass_gets_its_own_scale():
+    model = mlp()
+    priors, w = attach(model, UNIT), model[0].weight
+    first, second = priors.penalty(), priors.penalty()
+    for factor, penalty in [(1, first), (1, first), (0.5, second), (0.5, priors.penalty()), (3, priors.penalty())]:
+        assert torch.equal(torch.autograd.grad(factor * penalty, w, retain_graph=True)[0], factor * w)
+
+
 def test_changing_weights_before_backward_is_noticed():
     model = mlp()
     penalty = attach(model, UNIT).penalty()

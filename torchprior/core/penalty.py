@@ -9,7 +9,7 @@ from torch import Tensor
 from torchprior.core.plan import Plan
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.kernels.batch import Call, Op
+from torchprior.kernels.batch import Early
 from torchprior.model import sharding
 from torchprior.priors.parts import Part
 
@@ -29,7 +29,9 @@ class Penalty:
             plan = self._plan = Plan(terms, terms, stepping=False)
         weights = plan.weights()
         inputs = [weights[row] for job in plan.jobs for row in job.rows]
-        total = _Node.apply(plan, terms.multiplier, *inputs) if inputs else None
+        total = (
+            _Node.apply(plan, terms.multiplier, {} if torch.is_grad_enabled() else None, *inputs) if inputs else None
+        )
         if total is not None and not plan.plain:
             return total
         return self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
@@ -48,17 +50,12 @@ class _Node(torch.autograd.Function):
     """Its inputs are the weights of one job after another."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, multiplier: float, *weights: Tensor) -> Tensor:
-        ctx.plan, ctx.multiplier = plan, multiplier
+    def forward(ctx: Any, plan: Plan, multiplier: float, early: "Early | None", *weights: Tensor) -> Tensor:
+        ctx.plan, ctx.multiplier, ctx.early = plan, multiplier, early
         ctx.save_for_backward(*weights)
         sums: dict[Hashable, Tensor] = {}
         for batch, rows, _, ranks in plan.jobs:
-            value, weights = batch.run(Op.VALUE, Call(weights[: len(rows)], multiplier)), weights[len(rows) :]
-            value = (
-                value
-                if isinstance(value, Tensor)
-                else torch.scalar_tensor(value, dtype=batch.wide, device=batch.device)
-            )
+            value, weights = batch.value(weights[: len(rows)], multiplier, early), weights[len(rows) :]
             if len(plan.jobs) == 1 and ranks is None:
                 return value
             value = value.to(plan.jobs[0].batch.device)
@@ -76,8 +73,8 @@ class _Node(torch.autograd.Function):
                 parts = (part for job in plan.jobs for part in job.parts)
                 values = [ctx.multiplier * part.value(w) for part, w in zip(parts, weights, strict=True)]
             scales = [scale.to(value) for value in values]
-            return None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
+            return None, None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
         grads: list[Tensor] = []
         for batch, rows, _, _ in plan.jobs:
-            grads += batch.gradients(weights[len(grads) : len(grads) + len(rows)], ctx.multiplier, scale)
-        return None, None, *grads
+            grads += batch.gradients(weights[len(grads) : len(grads) + len(rows)], ctx.multiplier, scale, ctx.early)
+        return None, None, None, *grads

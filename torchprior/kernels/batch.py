@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torchprior.kernels import rules
 
 class Op(IntEnum):
     VALUE = 0  # Return the penalty.
-    SLOPE = 1  # What a compiled back end runs for Batch.gradients.
+    SLOPE = 1  # Write the penalty's gradient, times the scale, into the gradients. Only compiled back ends.
     DECAY = 2  # Before a step: add a smooth prior's gradient.
     STEER = 3  # Before a step: update the pull, add a sparse prior's subgradient and note the side.
     SETTLE = 4  # After a step: put at loc the weights that are held or crossed.
@@ -51,6 +51,9 @@ class Call(NamedTuple):
     dither: float | None = None  # from 0 to 1: where to round a half-precision gradient up, if not halfway
 
 
+Early: TypeAlias = "dict[Batch, tuple[float, list[Tensor]]]"  # gradients, with the scale that was guessed for them
+
+
 class Batch(ABC):
     """Tensors of one device, dtype and kind of prior, prepared so that each call covers them all.
 
@@ -63,8 +66,12 @@ class Batch(ABC):
         self.device, self.dtype, self.wide = weights[0].device, weights[0].dtype, wide_dtype(weights[0].dtype)
         self.addressed: list[Tensor] = []  # the priors' tensors whose addresses it holds, and which others may move
 
+    def value(self, weights: Sequence[Tensor], multiplier: float, early: "Early | None") -> Tensor:
+        """Return the penalty. A back end that gets the gradients in the same pass may leave them in ``early``."""
+        return torch.as_tensor(self.run(Op.VALUE, Call(weights, multiplier)), dtype=self.wide, device=self.device)
+
     @abstractmethod
-    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor) -> list[Tensor]:
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, early: Early) -> list[Tensor]:
         """Return the penalty's gradient for each weight, times ``scale``, in memory that nothing else is using."""
 
     @abstractmethod

@@ -16,7 +16,7 @@ from numba.core.caching import FunctionCache
 from torch import Tensor
 
 from torchprior.kernels import cpu_loops, cpu_primitives, rules, table, threads
-from torchprior.kernels.batch import SPACING, Call, Op, Operands
+from torchprior.kernels.batch import SPACING, Call, Early, Op, Operands
 from torchprior.kernels.table import TableBatch
 
 LARGE = 1 << 20  # elements in a batch
@@ -29,12 +29,28 @@ class NumbaBatch(TableBatch):
         self._head = (len(items), self.table.data_ptr())
         self._no_sums = array("d", bytes(2 * self.groups * self.wide.itemsize))
         self._kernels: dict[Op, Any] = {}
+        self._last_scale = 1.0
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
+
+    def value(self, weights: Sequence[Tensor], multiplier: float, early: "Early | None") -> Tensor:
+        if early is None:
+            total = self._launch(Op.VALUE, Call(weights, multiplier))
+        else:  # The backward pass will most likely bring the scale that the last one brought.
+            early[self] = scale, grads = self._last_scale, self._new_gradients(weights)
+            total = self._launch(Op.SLOPE, Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale))
+        return torch.scalar_tensor(total, dtype=self.wide, device=self.device)
+
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, early: Early) -> list[Tensor]:
+        guessed, grads = early.pop(self, None) or (None, self._new_gradients(weights))
+        self._last_scale = wanted = scale.item()
+        if guessed != wanted:
+            self._launch(Op.SLOPE, Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), wanted))
+        return grads
 
     def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Reuse the last call's memory where it has been let go: fresh pages cost more than the kernel does."""
         if self._size < LARGE or self.dtype == torch.bfloat16:  # NumPy has no bfloat16.
-            return super()._new_gradients(weights)
+            return list(map(torch.empty_like, weights))
         grads = []
         for row, w in enumerate(weights):
             last = self._lent.pop(row, None)
@@ -60,7 +76,7 @@ class NumbaBatch(TableBatch):
         for kernel in kernels:
             threads.run(kernel, job.buffer_info()[0], count)
             job[0] = 0
-        return sum(numbers[4:]) if op is Op.VALUE else 0.0
+        return sum(numbers[4:])
 
 
 @cache

@@ -41,7 +41,7 @@ _loop: Any = None  # Each kernel has its own.
 
 def over_rows(op: Op, dtype: torch.dtype, grouped: bool, loop: Any) -> Any:
     """Return the kernel that has ``loop`` do each thread's part of each tensor: a range of elements, or of groups."""
-    value, real = op == Op.VALUE, FORMATS[dtype][1]
+    value, settle, real = op == Op.VALUE, op == Op.SETTLE, FORMATS[dtype][1]
 
     def kernel(address: int) -> None:
         job = at(address, np.int64)
@@ -50,7 +50,8 @@ def over_rows(op: Op, dtype: torch.dtype, grouped: bool, loop: Any) -> Any:
             ticket, total = take_ticket(job), 0.0
             if ticket >= job[1]:
                 break
-            for index in range(job[2]):
+            for nth in range(job[2]):
+                index = job[2] - 1 - nth if settle else nth  # The step has left its last tensors in the cache.
                 row, grad = at(job[3] + 8 * COLUMNS * index, np.int64), job[0 if value else 6 + index]
                 count = row[GROUPS] if grouped else row[SIZE]
                 start, stop = count * ticket // job[1], count * (ticket + 1) // job[1]
@@ -78,7 +79,7 @@ def elements(op: Op, dtype: torch.dtype, many_loc: bool, many_l1: bool, many_l2:
             kept, taken = rules.shares(at(row[AGE], real)[0], scale)
         if settle and start == 0:
             at(row[AGE], real)[0] = rules.older(at(row[AGE], real)[0])
-        step = STRETCH if value else stop + 1
+        step = STRETCH if value or slope else stop + 1
         for first in range(start, stop, step):
             subtotal = real(0)
             for i in range(first, min(first + step, stop)):
@@ -89,7 +90,7 @@ def elements(op: Op, dtype: torch.dtype, many_loc: bool, many_l1: bool, many_l2:
                 if many_l2:
                     l2 = multiplier * l2s[i]
                 d, movable = load(w[i]) - loc, real(not (masked and held[i] != 0))
-                if value:
+                if value or slope:
                     subtotal = plus(subtotal, rules.value(d, l1, l2))
                 if slope:
                     grad[i] = store(rules.slope(d, l1, l2, scale))
@@ -170,7 +171,7 @@ def applying(op: Op, dtype: torch.dtype, many_l1: bool, masked: bool, tiled: boo
                 own, pulled = sums[2 * (row[FIRST] + k)], sums[2 * (row[FIRST] + k) + 1]
                 l1 = multiplier * at(row[L1], real)[k if many_l1 else 0]
                 movable = real(not (masked and at(row[HELD], np.int8)[k] != 0))
-                if value:
+                if value or slope:
                     total += l1 * math.sqrt(own)
                 if slope:
                     out = scale * rules.group_slope(math.sqrt(own), l1)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchprior.kernels import rules as plain_rules
 from torchprior.kernels import table
-from torchprior.kernels.batch import SPACING, Call, Op, Operands
+from torchprior.kernels.batch import SPACING, Call, Early, Op, Operands
 
 BLOCK = 2048  # 16 elements for each of 128 threads, which is 128 bits of the narrowest tensor
 ALIGNMENT = tl.constexpr(16)  # bytes
@@ -144,6 +144,11 @@ class TritonBatch(table.TableBatch):
             host = torch.tensor(values, dtype=dtype, pin_memory=self.device.type == "cuda")
             self._sent[dtype] = values, host.to(self.device, non_blocking=True)
         return self._sent[dtype][1]
+
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, early: Early) -> list[Tensor]:
+        grads = list(map(torch.empty_like, weights))
+        self._launch(Op.SLOPE, Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale))
+        return grads
 
     def _launch(self, op: Op, call: Call) -> float | Tensor:
         spacing = 0 if call.dither is None else SPACING.get(self.dtype, 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchprior.kernels import many, pieces
 from torchprior.kernels import rules as plain_rules
-from torchprior.kernels.batch import SPACING, Batch, Call, Op, Operands, laid_out_like, narrowed
+from torchprior.kernels.batch import SPACING, Batch, Call, Early, Op, Operands, laid_out_like, narrowed
 from torchprior.kernels.many import Many, widened
 
 _PRIMITIVES = (
@@ -83,7 +83,7 @@ class EagerBatch(Batch):
         movable = 1.0 if helds[0] is None else column([~held for held in helds], torch.bool)
         return [column(locs, self.dtype), column(l1s, self.wide), column(l2s, self.wide), movable]
 
-    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor) -> list[Tensor]:
+    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, early: Early) -> list[Tensor]:
         if not self.whole_rounds:
             self.whole_rounds = [Round(parts, self._constants) for parts in pieces.whole_rounds(weights)]
         found = self._slopes(weights, multiplier * scale.to(self.device, self.wide))

@@ -52,14 +52,6 @@ class TableBatch(Batch):
         self.addressed += tensors
         return [value.data_ptr() for value in tensors]
 
-    def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor) -> list[Tensor]:
-        grads = self._new_gradients(weights)
-        self._launch(Op.SLOPE, Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale))
-        return grads
-
-    def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        return list(map(torch.empty_like, weights))
-
     def run(self, op: Op, call: Call) -> float | Tensor:
         result = self._launch(op, call)
         if op is not Op.VALUE:

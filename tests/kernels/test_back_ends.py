@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import torchprior
+from tests.problems import Idle, flat
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
 from torchprior.attachment import terms_of
 from torchprior.kernels import pieces
@@ -16,6 +17,7 @@ CUDA = torch.cuda.is_available()
 BACK_ENDS = {
     "numba": ("", "cpu", "NumbaBatch"),
     "triton": ("triton", "cuda" if CUDA else "cpu", "TritonBatch"),
+    "accelerator-ops": ("eager", "cpu", "EagerBatch"),  # the torch ops that a GPU gets, run on a CPU
     "cuda-default": ("", "cuda", "EagerBatch"),
 }
 
@@ -107,6 +109,14 @@ def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
     return [tensor.cpu() for tensor in seen], {type(job.batch).__name__ for job in priors._penalty._plan.jobs}
 
 
+def use_an_accelerators_ops(monkeypatch):
+    def norms(tensors, power, dtype):  # A GPU sums in a tree, and does not lose digits as a CPU's norms do.
+        return [tensor.double().norm(power).to(dtype) for tensor in tensors]
+
+    monkeypatch.setattr(pieces, "on_cpu", lambda _: False)
+    monkeypatch.setattr(torch, "_foreach_norm", norms)
+
+
 @pytest.fixture
 def two_threads():
     torch.set_num_threads(2)
@@ -131,6 +141,8 @@ def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype
     monkeypatch.setitem(pieces.ROUND, "cpu", 5000)
     starts = {}
     expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], poison, starts)
+    if back_end == "accelerator-ops":
+        use_an_accelerators_ops(monkeypatch)
     actual, used = trace(monkeypatch, choice, device, dtype, PRIORS[prior], poison, starts)
     assert batch_class in used
     for got, wanted in zip(actual, expected, strict=True):
@@ -140,7 +152,7 @@ def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype
 
 @pytest.mark.parametrize(
     ("back_end", "prior"),
-    [("triton", "elastic"), *product(["numba", "cuda-default"], ["gaussian", "elastic", "rows"])],
+    [("triton", "elastic"), *product(["numba", "accelerator-ops", "cuda-default"], ["gaussian", "elastic", "rows"])],
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_matches_eager(monkeypatch, back_end, prior, dtype):
@@ -150,8 +162,37 @@ def test_half_precision_matches_eager(monkeypatch, back_end, prior, dtype):
     pytest.importorskip("triton")
     starts = {}
     expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], False, starts)
+    if back_end == "accelerator-ops":
+        use_an_accelerators_ops(monkeypatch)
     actual, _ = trace(monkeypatch, choice, device, dtype, PRIORS[prior], False, starts)
     for got, wanted in zip(actual, expected, strict=True):
         torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)
         # A gradient that is rounded the other way can cancel a weight by chance, or fail to.
         assert prior == "gaussian" or ((got == 0) != (wanted == 0)).sum() <= 0.005 * (wanted == 0).sum()
+
+
+@pytest.mark.parametrize("back_end", ["numba", "accelerator-ops", "triton"])
+@pytest.mark.parametrize("prior", ["laplace", "laplace-tensors", "rows"])
+def test_a_skipped_step_changes_no_weight_and_no_state(monkeypatch, back_end, prior):
+    choice, device, _ = BACK_ENDS[back_end]
+    if back_end == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
+    monkeypatch.setattr(pieces, "on_cpu", lambda _: False)
+    model = odd_model(torch.float32, device)[:6]
+    optimizer, priors = Idle(model.parameters(), {}), torchprior.attach(model, PRIORS[prior](model))
+    priors.bind(optimizer)
+
+    def step(overflow):
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor([1024.0, overflow], device=device)
+        for param in model:
+            param.grad = torch.randn_like(param) / (torch.rand_like(param) > 0.1 * overflow)
+        optimizer.step()
+        saved = priors.state_dict()["parameters"].values()
+        return [flat(model), *(own[name] for own in saved for name in ("pull", "age", "peak") if name in own)]
+
+    _, *state = step(0)
+    for param in model:
+        param.data -= 0.3  # Some now lie beyond loc, and some that were held lie off it.
+    before = [flat(model), *state]
+    assert state[0].any() and all(map(torch.equal, step(2), before))

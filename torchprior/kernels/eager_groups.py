@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchprior.kernels import many
+from torchprior.kernels import many, pieces
 from torchprior.kernels.batch import Call, Op, Operands
 from torchprior.kernels.eager import EagerBatch, Round, rules
 from torchprior.kernels.many import Many, widened
@@ -56,7 +56,7 @@ class EagerGroups(EagerBatch):
             within = [axis for axis in range(tensor.ndim) if axis != self.items[row].dim]
             if not norm:
                 torch.sum(tensor, within, True, dtype=self.wide, out=out)
-            elif self.items[row].dim == 0 or not tensor.is_cpu:
+            elif self.items[row].dim == 0 or not pieces.on_cpu(tensor):
                 torch.linalg.vector_norm(tensor, 2, within, True, dtype=self.wide, out=out)
             else:  # On a CPU, torch's norm down the columns takes ten times as long as this.
                 torch.sum(tensor.to(self.wide).square(), within, True, out=out).sqrt_()

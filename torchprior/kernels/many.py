@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchprior.kernels import pieces
 from torchprior.kernels.batch import wide_dtype
 
 
@@ -90,7 +91,9 @@ def either(x: Many, y: Any) -> Many:
 def clamp(x: Any, bound: Any) -> Any:
     if isinstance(x, Tensor):
         return x.clamp_(-bound, bound)
-    if x.all[0].is_cpu and not isinstance(bound, Many):  # There a _foreach call is only a loop, and this is one pass.
+    if pieces.on_cpu(x.all[0]) and not isinstance(
+        bound, Many
+    ):  # There a _foreach call is only a loop, and this is one pass.
         return Many([clamp(tensor, bound) for tensor in x.all])
     torch._foreach_clamp_max_(x.all, _plain(bound))
     torch._foreach_clamp_min_(x.all, _plain(-bound))
@@ -98,7 +101,7 @@ def clamp(x: Any, bound: Any) -> Any:
 
 
 def on_side(x: Many, side: Many) -> Many:
-    if x.all[0].is_cpu:
+    if pieces.on_cpu(x.all[0]):
         return Many([way.to(tensor.dtype).mul_(tensor).gt_(0) for tensor, way in zip(x.all, side.all, strict=True)])
     signs = torch._foreach_mul(x.all, side.all)
     torch._foreach_sign_(signs)
@@ -137,7 +140,7 @@ def norm2(x: Many, factor: Any) -> Any:
 def _norm(x: Many, factor: Any, power: int) -> Any:
     if _is(factor, 0):
         return 0.0
-    if x.all[0].is_cpu or isinstance(factor, Many):  # On a CPU, torch's own norms are slow or lose digits.
+    if pieces.on_cpu(x.all[0]) or isinstance(factor, Many):  # On a CPU, torch's own norms are slow or lose digits.
         terms = Many(torch._foreach_abs(x.all)) if power == 1 else times(x := widened(x), x)
         if isinstance(factor, Many):
             terms, factor = rescale(widened(terms), factor), 1.0

@@ -13,6 +13,11 @@ ROUND = {"cpu": 1 << 19, "other": 1 << 25}
 SMALL = {"cpu": 1 << 12, "other": 1 << 16}
 
 
+def on_cpu(tensor: Tensor) -> bool:
+    """All that torch ops do differently on a CPU goes through here, so that tests can run the other way too."""
+    return tensor.is_cpu
+
+
 class Slab(NamedTuple):
     """One tensor, or a stretch of it along ``dim``. Work on a slab is work on the tensor itself."""
 
@@ -52,7 +57,7 @@ class Joined(NamedTuple):
 
 def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | None]) -> list[list[Slab | Joined]]:
     """Cover the tensors in ``rows``. One that has groups along a dimension is never joined, and no group is cut."""
-    kind = "cpu" if weights[0].is_cpu else "other"
+    kind = "cpu" if on_cpu(weights[0]) else "other"
     limit, rows = ROUND[kind], [row for row in rows if weights[row].numel()]
     small = [r for r in rows if dims[r] is None and weights[r].numel() <= SMALL[kind] and weights[r].is_contiguous()]
     joined = [part for part in _packed([(row, weights[row].numel()) for row in small], limit) if len(part) > 2]
@@ -68,7 +73,7 @@ def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | 
 def whole_rounds(weights: Sequence[Tensor]) -> list[list[Slab]]:
     """Cover all the tensors, and neither cut nor join any."""
     return _packed(
-        [(Slab(row), w.numel()) for row, w in enumerate(weights)], ROUND["cpu" if weights[0].is_cpu else "other"]
+        [(Slab(row), w.numel()) for row, w in enumerate(weights)], ROUND["cpu" if on_cpu(weights[0]) else "other"]
     )
 
 

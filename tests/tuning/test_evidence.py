@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from tests.problems import flat, mlp
 from tests.test_state import through_a_file
 from torchprior import WEIGHTS, EvidenceTuner, GaussianPrior, LaplacePrior, attach
-from torchprior.tuning import curvature, survey
+from torchprior.curvature import products
+from torchprior.tuning import survey
 
 
 def pairs(model, batch):
@@ -248,7 +249,7 @@ def test_a_large_data_set_is_sampled_within_bounds_and_without_bias(monkeypatch,
     priors = attach(model, GaussianPrior(1), dataset_size=len(x))
     tuner = EvidenceTuner(priors, nn.BCEWithLogitsLoss(), loader, epochs=1000, forward=pairs)
     tuner._set("weight", 0.05)
-    alive, sizes, graph = weakref.WeakSet(), [], curvature._Graph
+    alive, sizes, graph = weakref.WeakSet(), [], products._Graph
 
     def watched(whole, batch, weights):
         assert not alive
@@ -257,7 +258,7 @@ def test_a_large_data_set_is_sampled_within_bounds_and_without_bias(monkeypatch,
         return made
 
     watched.times, watched.probe = graph.times, graph.probe
-    monkeypatch.setattr(curvature, "_Graph", watched)
+    monkeypatch.setattr(products, "_Graph", watched)
     found = tuner._survey.measure(list(tuner._groups.values()), 0).gammas[0]
     inputs, p = F.pad(x, (0, 1), value=1), model(x).detach().sigmoid()
     values = torch.linalg.eigvalsh(inputs.T @ (p * (1 - p) * inputs) / len(x))

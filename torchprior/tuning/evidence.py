@@ -13,9 +13,9 @@ from torchprior.attachment import Priors, terms_of
 from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import whole_number
+from torchprior.curvature.likelihood import Likelihood
 from torchprior.priors.gaussian import GaussianPrior
 from torchprior.tuning import ranks
-from torchprior.tuning.likelihood import Likelihood
 from torchprior.tuning.survey import Survey
 
 FORMAT = 1  # of the saved state

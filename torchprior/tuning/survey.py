@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,12 @@ from torch.utils import _pytree as pytree
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
+from torchprior.curvature import inspection, spectrum
+from torchprior.curvature.likelihood import Likelihood
+from torchprior.curvature.products import Curvature
+from torchprior.curvature.sample import Scan, can_split, scan
 from torchprior.kernels.batch import wide_dtype
-from torchprior.tuning import inspection, ranks, spectrum
-from torchprior.tuning.curvature import Curvature
-from torchprior.tuning.likelihood import Likelihood
-from torchprior.tuning.sample import Scan, can_split, scan
+from torchprior.tuning import ranks
 
 SHARE = 0.6  # of the training's cost
 SAMPLE = (256, 4096)  # fewest and most examples kept on a rank
@@ -27,7 +29,7 @@ class Measurement(NamedTuple):
     gammas: list[float]  # for each group, then for all other parameters
     squared_error: float
     separation: float  # see Likelihood.separation
-    effects: list[float]  # for each group, see inspection.effect_of_doubling
+    effects: list[float]  # for each group, see effect_of_doubling
 
 
 class Survey:
@@ -115,7 +117,7 @@ class Survey:
             sample = [(batch, weight * weights) for batch, weights in seen.sample]
             effects = torch.zeros(len(groups))
             for row, group in enumerate(groups if sample else ()):
-                effects[row] = inspection.effect_of_doubling(self.model, lambda: self.forward(sample[0][0])[0], group)
+                effects[row] = effect_of_doubling(self.model, lambda: self.forward(sample[0][0])[0], group)
             curvature = Curvature(params, sample, self.forward, self.likelihood, ranks.total)
             ridge = self._ridge(params).to(params[0].device, curvature.dtype)
             # Lanczos needs a prior on everything. Where there is none, the weakest tuned one stands in.
@@ -156,3 +158,22 @@ def _inputs_and_targets(model: nn.Module, batch: Any) -> Any:
     device = next(model.parameters()).device
     inputs, targets = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
     return model(inputs), targets
+
+
+@torch.no_grad()
+def effect_of_doubling(model: nn.Module, run: Callable[[], Tensor], terms: Sequence[Term]) -> float:
+    """Return how far the output moves, against its spread, when these weights go twice as far from ``loc``.
+
+    Batch normalisation works on the batch's own statistics here, as in training, where it undoes any scaling.
+    """
+    with ExitStack() as undo:
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._NormBase):
+                for name in ("running_mean", "running_var"):
+                    undo.callback(setattr, module, name, getattr(module, name))
+                    setattr(module, name, None)
+        before = run().float()
+        for term in terms:
+            undo.callback(setattr, term.param, "data", term.param.data)
+            term.param.data = term.param.data + term.distance().to(term.param.dtype)
+        return float((run().float() - before).norm() / (before - before.mean()).norm())

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchprior.core.term import Term
 from torchprior.priors.values import outlasting
 
 
@@ -55,22 +54,3 @@ def graph_bytes(run: Callable[[], Any], params: Sequence[Tensor]) -> int:
     for param in params:
         sizes.pop(param.data_ptr(), None)
     return sum(sizes.values())
-
-
-@torch.no_grad()
-def effect_of_doubling(model: nn.Module, run: Callable[[], Tensor], terms: Sequence[Term]) -> float:
-    """Return how far the output moves, against its spread, when these weights go twice as far from ``loc``.
-
-    Batch normalisation works on the batch's own statistics here, as in training, where it undoes any scaling.
-    """
-    with ExitStack() as undo:
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._NormBase):
-                for name in ("running_mean", "running_var"):
-                    undo.callback(setattr, module, name, getattr(module, name))
-                    setattr(module, name, None)
-        before = run().float()
-        for term in terms:
-            undo.callback(setattr, term.param, "data", term.param.data)
-            term.param.data = term.param.data + term.distance().to(term.param.dtype)
-        return float((run().float() - before).norm() / (before - before.mean()).norm())

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchprior.tuning.curvature import Curvature
+from torchprior.curvature.products import Curvature
 
 SKETCH = 2048  # numbers kept for each group of each Lanczos vector
 TOLERANCE = 0.03  # A probe is done when its bounds are this close,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchprior.curvature.likelihood import Likelihood
+from torchprior.curvature.sample import Forward
 from torchprior.kernels.batch import wide_dtype
-from torchprior.tuning.likelihood import Likelihood
-from torchprior.tuning.sample import Forward
 
 
 class Curvature:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from torchprior.tuning.likelihood import Likelihood
+from torchprior.curvature.likelihood import Likelihood
 
 Forward = Callable[[Any], tuple[Tensor, Tensor]]
 

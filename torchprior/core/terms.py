@@ -119,6 +119,16 @@ class Terms:
             raise ValueError(f"mse_noise is a standard deviation: a finite number above 0, got {noise!r}.")
         self.mse_noise = None if noise is None else float(noise)
 
+    @outlasting()
+    def revise_mse_noise(self, noise: float | None) -> None:
+        """Change the noise, and with it the strength of each prior that was stated by its scale."""
+        before = self.unit
+        self.set_mse_noise(noise)
+        if before and self.unit and self.unit != before:
+            for term in self:
+                term.replace_parts(part.rescaled(self.unit / before) for part in term.parts)
+            self.revision += 1
+
     def set_multiplier(self, value: float) -> None:
         if isinstance(value, Tensor) and value.numel() == 1:
             refuse_trainable("The multiplier", value)

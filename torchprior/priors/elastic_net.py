@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import torch
@@ -66,6 +66,10 @@ class Elastic(Absolute):
         mass = (math.tau / precision).sqrt() * torch.special.erfcx(rate / (2 * precision).sqrt())
         mass = torch.where(precision > 0, mass, 2 / rate)
         return -mass.log() - rate * d.abs() - precision * d * d / 2
+
+    def rescaled(self, factor: float) -> Part:
+        l1, l2 = (factor if half.strength is None else 1 for half in (self.prior.laplace, self.prior.gaussian))
+        return replace(self, strength=self.strength * l1, l2=self.l2 * l2)
 
     def powers(self) -> list[tuple[Value, int]]:
         return [(self.strength, 1), (self.l2, 2)]

@@ -1,7 +1,7 @@
 """A part is one prior on one parameter, in the units of the loss. Each prior's file defines its own."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -36,6 +36,10 @@ class Part(ABC):
     def curvature(self) -> Value:
         """Return the strength of the quadratic term in the penalty."""
         return sum((strength for strength, power in self.powers() if power == 2), 0.0)
+
+    def rescaled(self, factor: float) -> "Part":
+        """Return the part for a ``unit`` that many times as large. A stated scale stays, as does a stated strength."""
+        return replace(self, strength=self.strength * factor) if self.prior.strength is None else self
 
     def operands(self, w: Tensor) -> Operands | None:
         """Describe the part to the kernels, if they can apply it."""
@@ -82,6 +86,9 @@ class Density(Smooth):
         if log_prob.numel() > w.numel() > 0:
             raise self.misfit(log_prob.shape, w)
         return log_prob
+
+    def rescaled(self, factor: float) -> Part:
+        return replace(self, strength=self.strength * factor)
 
     def reach(self, w: Tensor) -> int:
         """Return over how many of the last dimensions the prior may vary, or tie weights together."""

@@ -164,6 +164,11 @@ def is_bound(priors: Priors) -> bool:
     return bool(priors._bindings)
 
 
+def bears_any_strength(priors: Priors) -> bool:
+    """Say whether the priors are bound, and only to optimizers that no strength can make diverge."""
+    return is_bound(priors) and all(binding._normalises_steps() for binding in priors._bindings)
+
+
 def _under_opacus(terms: Terms) -> bool:
     for term in terms:
         if term.param.requires_grad:

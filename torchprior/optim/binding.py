@@ -64,6 +64,10 @@ class Binding:
         if self in self._siblings:
             self._siblings.remove(self)
 
+    def _normalises_steps(self) -> bool:
+        found = [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
+        return bool(found) and all(map(optimizers.normalises_steps, found))
+
     def __enter__(self) -> Self:
         return self
 

@@ -60,6 +60,11 @@ def reads_the_loss(optimizer: Optimizer) -> bool:
     return isinstance(algorithm(optimizer), optim.LBFGS) or bool(closure and closure.default is closure.empty)
 
 
+def normalises_steps(optimizer: Optimizer) -> bool:
+    """Say whether it divides gradients by their size, as Adam does, so that no strength can make it diverge."""
+    return "eps" in algorithm(optimizer).defaults
+
+
 def loss_scaling(optimizer: Optimizer, scaler: Any) -> tuple[Tensor | None, Tensor | None]:
     """Return the loss scale that is still in the gradients, and a number that is not 0 if the step will be skipped.
 

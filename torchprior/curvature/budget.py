@@ -1,0 +1,59 @@
+"""Sizes a measurement so that it costs a given number of epochs. Costs are counted, not timed, so that runs repeat.
+
+The unit of cost is the fixed overhead of a training step: Python, autograd and the optimizer, on no examples.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# The first five are rough figures for a CPU core. An error in them changes the time taken, and little else.
+WEIGHTS_PER_STEP = 4e6  # One example's trip through this many weights, each used once, costs a step's overhead.
+WEIGHTS_PER_BYTE = 30  # Convolutions and attention use weights many times. Their activations' size stands for that.
+SCAN = 1 / 3  # A pass with no gradients costs this share of an epoch.
+PRODUCT = 2.3  # training steps on the same examples, for a product that builds its graph
+PRODUCT_ON_KEPT_GRAPH = 1.3  # and for one that reuses it, which is possible when the sample is one batch
+
+FEWEST_PRODUCTS = 16  # With fewer, the bounds on gamma are too far apart to use.
+FEWEST_EXAMPLES, MOST_EXAMPLES = 256, 4096  # in a rank's sample: enough to stand for the data, and few enough to hold
+GRAPH_BYTES = 16 << 20  # Small batches are joined until their graph is this large, which still fits a cache.
+
+
+class Budget(NamedTuple):
+    examples: int
+    products: float
+
+
+def bytes_per_example(run: Callable[[], Any], examples: int, params: Sequence[Tensor]) -> float:
+    """Return the size of what autograd keeps from ``run`` on so many examples, beyond the parameters."""
+    sizes: dict[int, int] = {}
+    held = []  # so that no address is used twice
+
+    def note(tensor: Tensor) -> None:
+        if tensor.layout == torch.strided:
+            held.append(tensor.detach())
+            sizes[tensor.data_ptr()] = tensor.nbytes
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+        run()
+    for param in params:
+        sizes.pop(param.data_ptr(), None)
+    return max(1, sum(sizes.values()) / examples)
+
+
+def rows_per_graph(batch_size: int, example_bytes: float) -> int:
+    return max(batch_size, min(int(GRAPH_BYTES / example_bytes), MOST_EXAMPLES))
+
+
+def plan(epochs: float, batches: int, examples: int, graph_rows: int, weights: int, example_bytes: float) -> Budget:
+    """Keep as many of an epoch's ``examples`` as leave room for the fewest products, and spend the rest on more."""
+    example_cost = (weights + WEIGHTS_PER_BYTE * example_bytes) / WEIGHTS_PER_STEP
+    funds = (epochs - SCAN) * (batches + examples * example_cost)
+    affordable = int(funds / FEWEST_PRODUCTS / PRODUCT / (1 / graph_rows + example_cost))
+    kept = min(max(affordable, FEWEST_EXAMPLES), MOST_EXAMPLES, examples)
+    graphs = math.ceil(kept / graph_rows)
+    product_cost = (PRODUCT_ON_KEPT_GRAPH if graphs == 1 else PRODUCT) * (graphs + kept * example_cost)
+    return Budget(kept, max(FEWEST_PRODUCTS, funds / product_cost))

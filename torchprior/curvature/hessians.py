@@ -1,0 +1,126 @@
+"""The Hessian ``B`` of one batch's loss in the model's outputs, in the three forms that it can take."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Derivatives:
+    """A loss at one point, by autograd. The point is cut off from the model's graph."""
+
+    @torch.enable_grad()
+    def __init__(self, loss: Loss, output: Tensor, target: Tensor) -> None:
+        self.output, self.target = output.detach().requires_grad_(), target
+        value = loss(self.output, target)
+        (self._gradient,) = torch.autograd.grad(value, self.output, create_graph=True)
+        self.value, self.gradient = value.detach(), self._gradient.detach()
+
+    def times(self, v: Tensor) -> Tensor:
+        """Return ``B v``."""
+        if not self._gradient.requires_grad:
+            return torch.zeros_like(v)
+        return torch.autograd.grad(self._gradient, self.output, v, retain_graph=True, materialize_grads=True)[0]
+
+
+class Hessian(ABC):
+    """Negative curvature is left out of the products, and noted in ``lowest``."""
+
+    diagonal: Tensor  # in the shape of the output
+    lowest: Tensor  # the lowest eigenvalue, or 0
+
+    def eigenvalues(self) -> Tensor:
+        """Return the eigenvalues, or a good guess at them, in the shape of the output."""
+        return self.diagonal
+
+    def rank(self) -> Tensor:
+        """Return about how many directions in the outputs have a curvature that matters."""
+        return self.diagonal.count_nonzero()
+
+    @abstractmethod
+    def times(self, v: Tensor) -> Tensor:
+        """Return ``B v``."""
+
+    @abstractmethod
+    def root_times(self, v: Tensor) -> Tensor:
+        """Return ``R v``, where ``R R' = B``."""
+
+
+class Diagonal(Hessian):
+    """Of a loss with one term for each output."""
+
+    def __init__(self, at: Derivatives) -> None:
+        diagonal = at.times(torch.ones_like(at.gradient))
+        self.diagonal, self.lowest = diagonal.clamp(min=0), diagonal.min()
+
+    def times(self, v: Tensor) -> Tensor:
+        return self.diagonal * v
+
+    def root_times(self, v: Tensor) -> Tensor:
+        return self.diagonal.sqrt() * v
+
+
+class Softmax(Hessian):
+    """Of a cross-entropy over ``dim``: ``share * (diag(p) - p p')``, where a term has that share of the loss."""
+
+    def __init__(self, loss: Loss, output: Tensor, target: Tensor, dim: int) -> None:
+        # The shares do not depend on the outputs. They are read at 0, where no class is saturated.
+        at, classes = Derivatives(loss, torch.zeros_like(output), target), output.shape[dim]
+        first = torch.zeros_like(output)
+        first.narrow(dim, 0, 1).fill_(1)
+        shares = at.times(first).narrow(dim, 0, 1).nan_to_num(0) * classes**2 / (classes - 1)
+        self.shares, self.lowest = shares.clamp(min=0), shares.min()
+        self.p, self.dim = output.softmax(dim), dim
+        self.diagonal = self.shares * self.p * (1 - self.p)
+
+    def eigenvalues(self) -> Tensor:
+        # One is 0, since only differences of logits count. The two likeliest classes share a direction.
+        largest, classes = self.diagonal.topk(2, self.dim)
+        merged = torch.cat([largest.sum(self.dim, keepdim=True), 0 * self.shares], self.dim)
+        return self.diagonal.scatter(self.dim, classes, merged)
+
+    def rank(self) -> Tensor:
+        # Only the classes that are in doubt count, and one of them is fixed by the others.
+        classes = self.diagonal.sqrt().sum(self.dim).square() / self.diagonal.sum(self.dim)
+        return (classes - 1).clamp(min=1).nan_to_num(0).sum()
+
+    def times(self, v: Tensor) -> Tensor:
+        return self.shares * self.p * (v - (self.p * v).sum(self.dim, keepdim=True))
+
+    def root_times(self, v: Tensor) -> Tensor:
+        v = (self.shares * self.p).sqrt() * v
+        return v - self.p * v.sum(self.dim, keepdim=True)
+
+
+class Blocks(Hessian):
+    """Of any other loss: a dense block for each set of outputs that it mixes, which is those along ``dims``."""
+
+    def __init__(self, at: Derivatives, dims: tuple[int, ...]) -> None:
+        self.dims, self.last = dims, tuple(range(-len(dims), 0))
+        self.shape = at.gradient.movedim(dims, self.last).shape
+        size = math.prod(self.shape[-len(dims) :])
+        basis = torch.eye(size, dtype=at.gradient.dtype, device=at.gradient.device)
+        count = at.gradient.numel() // size
+        blocks = torch.stack([self._rows(at.times(self._unrows(unit.expand(count, size)))) for unit in basis], -1)
+        values, vectors = torch.linalg.eigh(blocks.nan_to_num(0, 0, 0))
+        self.root, self.lowest = vectors * values.clamp(min=0).sqrt().unsqueeze(1), values.min()
+        self.diagonal = self._unrows(self.root.square().sum(-1))
+
+    def eigenvalues(self) -> Tensor:
+        return self._unrows(self.root.square().sum(-2))
+
+    def _rows(self, v: Tensor) -> Tensor:
+        return v.movedim(self.dims, self.last).reshape(-1, self.shape[self.last[0] :].numel())
+
+    def _unrows(self, rows: Tensor) -> Tensor:
+        return rows.reshape(self.shape).movedim(self.last, self.dims)
+
+    def times(self, v: Tensor) -> Tensor:
+        return self._unrows(self.root @ (self.root.mT @ self._rows(v).unsqueeze(-1)))
+
+    def root_times(self, v: Tensor) -> Tensor:
+        return self._unrows(self.root @ self._rows(v).unsqueeze(-1))

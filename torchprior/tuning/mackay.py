@@ -1,0 +1,101 @@
+"""The rule that takes a measurement to new strengths. It works on plain numbers, in the units of the mean loss."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+FIRST_CHANGE, CHANGE = 1e4, 4.0  # The most by which one update moves a strength. The first has the start to undo.
+FEWEST_RESIDUALS = 0.05  # Of the observations, at least this share counts as left over to measure the noise.
+FIRST_GAMMA, MOST_GAMMA = 0.5, 0.9  # The first update, and any other, leaves gamma within this share of them.
+TIGHTENING = 1.2  # the factor between the strengths that are tried for that
+OUTWEIGHING = 100  # A prior this many times as stiff as the data has switched its weights off, and tightens no more.
+
+# A classifier's factor on MacKay's strength. These were chosen by held-out loss.
+FIRST_FACTOR, LEAST_FACTOR, MOST_FACTOR = 0.5, 0.1, 3.0  # It starts low, since too strong a prior kills units for good.
+RESPONSE = 1.5  # the change in the strength's logarithm that undoes a unit of overconfidence
+RISE = 2.0  # the most by which one update raises it
+PESSIMISM = 0.2  # the overconfidence that the estimate shows when held-out loss is at its lowest
+
+
+class Group(NamedTuple):
+    """The weights under one tuned prior."""
+
+    strength: float
+    gamma: float
+    square: float  # the squared distance from loc
+    is_scale_free: bool  # Their size does not reach the output, as before a normalisation.
+
+
+class Measurement(NamedTuple):
+    groups: list[Group]
+    gamma: float  # of all parameters, tuned or not
+    gamma_at: Callable[[float], float]  # the same, if all strengths were that many times as large
+    stiffest: float  # the loss's largest curvature
+    loss: float
+    observations: float
+    weights: int
+    load: float  # gamma over the most that the data could determine: 1 where the model has learned them by heart
+    is_linear: bool  # in the tuned weights
+    overconfidence: float | None  # of a classifier on left-out examples, as a share of its logits
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.gamma + self.loss + sum(group.square for group in self.groups))
+
+
+def noise_variance(found: Measurement) -> float:
+    """Return the loss that the noise alone would give. The fit has absorbed ``gamma`` observations' worth of it."""
+    return found.loss / max(1 - found.gamma / found.observations, FEWEST_RESIDUALS)
+
+
+def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: bool, is_stable: bool) -> list[float]:
+    """Return each group's new strength. ``unit`` is the strength that a precision of 1 amounts to.
+
+    ``is_stable`` says that no strength can make the optimizer diverge. Otherwise it is trusted only with as much
+    curvature again as the data already give it.
+    """
+    ceiling = found.stiffest * (OUTWEIGHING if is_stable else 1)
+    least = _least_change(found, is_first) if has_noise else 0
+    correction = _correction(found, unit, is_first)
+    bound = FIRST_CHANGE if is_first else CHANGE
+
+    def moved(group: Group) -> float:
+        if not (group.square > 0 and group.gamma > 0):
+            return group.strength
+        change = correction * unit * group.gamma / group.square / group.strength
+        # Scale-free weights shrink under any prior, which would then tighten for ever.
+        change = min(max(change, least, 1 / bound), 1 if group.is_scale_free else bound)
+        return min(change * group.strength, max(group.strength, ceiling))
+
+    return [moved(group) for group in found.groups]
+
+
+def _correction(found: Measurement, unit: float, is_first: bool) -> float:
+    """Return a factor for what MacKay's update leaves out: that the curvature itself moves with the strength.
+
+    Under a weaker prior a network's layers grow and give more curvature, so the evidence wants it tighter. But a
+    classifier's logits grow too, and give less. Either can win, so there the factor follows its calibration.
+    """
+    depth = 1 if found.is_linear else 1 + found.load
+    if found.overconfidence is None:
+        return depth
+    gamma = sum(group.gamma for group in found.groups)
+    if is_first or not gamma > 0:
+        return FIRST_FACTOR * depth
+    present = sum(group.strength * group.square for group in found.groups) / unit / gamma
+    step = math.exp(min(RESPONSE * (found.overconfidence - PESSIMISM), math.log(RISE)))
+    return min(max(present * step, LEAST_FACTOR), MOST_FACTOR)
+
+
+def _least_change(found: Measurement, is_first: bool) -> float:
+    """Return the least factor on the strengths that keeps the model from interpolating, or 0 if any will do.
+
+    A fit that passes through the data shows no noise, so the evidence would weaken the prior further. The first
+    update goes well clear of that, and later ones approach it from the safe side.
+    """
+    if found.weights < found.observations:
+        return 0
+    start, share = (1.0, FIRST_GAMMA) if is_first else (1 / CHANGE, MOST_GAMMA)
+    factor = start
+    while factor < FIRST_CHANGE and found.gamma_at(factor) > share * found.observations:
+        factor *= TIGHTENING
+    return factor if factor > start else 0

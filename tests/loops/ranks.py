@@ -20,6 +20,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from tests.problems import assert_same_weights, batches, flat, mlp, recipe, train
 from torchprior import (
@@ -32,7 +33,7 @@ from torchprior import (
     SparsityTuner,
     attach,
 )
-from torchprior.tuning import ranks
+from torchprior.curvature import ranks
 
 DATA = batches(20)
 
@@ -275,6 +276,23 @@ def probes_agree_across_ranks(_):
     assert histories[0] == histories[1] != []
 
 
+def evidence_from_a_sample_on_each_rank(_):
+    torch.manual_seed(0)
+    model, x = nn.Linear(400, 1, bias=False), torch.randn(1501, 400) * torch.arange(1, 401) ** -0.7
+    data = TensorDataset(x, x[:, :1] + torch.randn(1501, 1))
+    for loader in (DataLoader(data, 50, sampler=DistributedSampler(data)), DataLoader(data, 50)):
+        priors = attach(DistributedDataParallel(model), GaussianPrior(1), dataset_size=1501, mse_noise=0.5)
+        tuner = EvidenceTuner(priors, nn.MSELoss(), loader, epochs=1)
+        strength = 2 * priors.penalty().item() / model.weight.square().sum().item()
+        tuner.step()
+        histories = [None, None]
+        dist.all_gather_object(histories, tuner.history)
+        values = torch.linalg.eigvalsh(2 * x.T @ x / 1501)
+        expected = (values / (values + strength)).sum().item()
+        assert histories[0] == histories[1]
+        assert tuner.history[0]["effective_parameters"] == pytest.approx(expected, rel=0.3)
+
+
 def refusals(_):
     for prior, make in [
         ("gaussian", partial(EvidenceTuner, loss_fn=nn.MSELoss(), loader=DATA, epochs=1)),
@@ -315,7 +333,14 @@ CASES |= {
 }
 CASES |= {
     case.__name__: case
-    for case in (loads_a_whole_state_into_shards, unused_parameters, tuners, probes_agree_across_ranks, refusals)
+    for case in (
+        loads_a_whole_state_into_shards,
+        unused_parameters,
+        tuners,
+        probes_agree_across_ranks,
+        evidence_from_a_sample_on_each_rank,
+        refusals,
+    )
 }
 CASES[trainer_under_fsdp2.__name__] = trainer_under_fsdp2
 

@@ -1,354 +1,303 @@
-import copy
-import math
-import random
-import weakref
+"""What the tuner arrives at, against scikit-learn, closed forms and held-out data."""
+
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from sklearn.datasets import load_diabetes, load_digits
-from sklearn.linear_model import BayesianRidge
+from scipy.optimize import minimize
+from sklearn.datasets import make_friedman1
+from sklearn.linear_model import ARDRegression, BayesianRidge
 from sklearn.preprocessing import scale
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, TensorDataset
 
-from tests.problems import flat, mlp
-from tests.test_state import through_a_file
-from torchprior import WEIGHTS, EvidenceTuner, GaussianPrior, LaplacePrior, attach
-from torchprior.curvature import products
-from torchprior.tuning import survey
+from tests.curvature.models import in_batches
+from tests.problems import flat
+from tests.tuning.evidence_runs import ADAM, diabetes, digits, fit, network
+from torchprior import EvidenceTuner, GaussianPrior, attach
+from torchprior.tuning import mackay
 
-
-def pairs(model, batch):
-    return model(batch[0]), batch[1]
+SGD = partial(torch.optim.SGD, lr=0.2)
 
 
-def fit(model, priors, tuner, loss_fn, loader, epochs, lr=0.02, forward=pairs, bind=True):
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=lr)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
-    if bind:
-        priors.bind(optimizer)
-    for _ in range(epochs):
-        for batch in loader:
-            optimizer.zero_grad()
-            (loss_fn(*forward(model, batch)) + (0 if bind else priors.penalty())).backward()
-            optimizer.step()
-        schedule.step()
-        tuner.step()
-    return tuner.history[-1]
+def tuned(model, loss_fn, x, y, epochs, batch=None, **options):
+    """Train under one tuned prior, and return the last update."""
+    priors, loader = attach(model, GaussianPrior(1), dataset_size=len(y)), in_batches(x, y, batch or len(y))
+    return fit(model, priors, EvidenceTuner(priors, loss_fn, loader, epochs=epochs), loss_fn, loader, epochs, **options)
 
 
-def diabetes():
-    return map(scale, load_diabetes(return_X_y=True))
+def best_fixed(build, loss_fn, x, y, test_x, test_y, epochs, batch, precisions):
+    """Return the lowest held-out loss that any of these fixed priors gives."""
+    losses = []
+    for precision in precisions:
+        priors = attach(model := build(), GaussianPrior(strength=precision / len(y)))
+        fit(model, priors, None, loss_fn, in_batches(x, y, batch), epochs)
+        losses.append(loss_fn(model.eval()(test_x), test_y).item())
+    return min(losses)
 
 
-def wide():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(600, 300))
-    return x, x @ rng.normal(0, 0.1, 300) + rng.normal(size=600)
+def seeded(make, *arguments):
+    def build():
+        torch.manual_seed(0)
+        return make(*arguments)
+
+    return build
 
 
-@pytest.mark.parametrize(("data", "bind"), [(diabetes, True), (diabetes, False), (wide, True)])
-def test_a_linear_model_reaches_bayesian_ridge(data, bind):
+def linear_data(rows=600, inputs=300, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, inputs))
+    return x, x @ rng.normal(0, 0.1, inputs) + rng.normal(size=rows)
+
+
+def by_hand(output, target):
+    return (output - target).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("data", "bind", "loss_fn"),
+    [(diabetes, True, nn.MSELoss()), (diabetes, False, by_hand), (linear_data, True, F.mse_loss)],
+)
+def test_a_linear_model_reaches_bayesian_ridge(data, bind, loss_fn):
     x, y = data()
     ridge = BayesianRidge(fit_intercept=False, tol=1e-10).fit(x, y)
     model, loader = (nn.Linear(x.shape[1], 1, bias=False).double(), [(torch.tensor(x), torch.tensor(y)[:, None])])
     priors = attach(model, GaussianPrior(scale=1), dataset_size=len(y), mse_noise=1)
-    tuner = EvidenceTuner(priors, nn.MSELoss(), loader, epochs=1500)
-    last = fit(model, priors, tuner, F.mse_loss, loader, 1500, bind=bind)
+    tuner = EvidenceTuner(priors, loss_fn, loader, epochs=1500)
+    last = fit(model, priors, tuner, loss_fn, loader, 1500, bind=bind)
     assert last["scale"]["weight"] ** -2 == pytest.approx(ridge.lambda_, rel=0.03)
     assert last["mse_noise"] ** -2 == pytest.approx(ridge.alpha_, rel=0.03)
     np.testing.assert_allclose(flat(model), ridge.coef_, atol=0.01 * abs(ridge.coef_).max())
     assert f"{last['scale']['weight']:.3g} {last['strength']['weight']:.3g}" in " ".join(str(priors).split())
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
+@pytest.mark.parametrize(
+    ("loss_fn", "factor"), [(lambda f, y: by_hand(f, y) / 2, 0.5), (nn.HuberLoss(delta=10), 0.5), (by_hand, 1)]
+)
+def test_a_factor_on_the_squared_error_does_not_change_the_fit(loss_fn, factor):
+    x, y = diabetes()
+    ridge, model = BayesianRidge(fit_intercept=False).fit(x, y), nn.Linear(10, 1, bias=False).double()
+    last = tuned(model, loss_fn, torch.tensor(x), torch.tensor(y)[:, None], 500)
+    assert last["scale"]["weight"] ** -2 == pytest.approx(ridge.lambda_, rel=0.03)
+    assert last["mse_noise"] ** 2 == pytest.approx(factor / ridge.alpha_, rel=0.03)
+
+
+def test_a_poisson_regression_reaches_the_maximum_of_the_laplace_evidence():
+    x = torch.randn(300, 30).double()
+    y = torch.poisson((x @ (0.1 * torch.randn(30, 1).double())).exp())
+
+    def evidence(precision):
+        w = torch.zeros(30, 1).double()
+        for _ in range(20):  # Newton's method
+            rate = (x @ w).exp()
+            hessian = x.T @ (rate * x) + precision * torch.eye(30)
+            w -= torch.linalg.solve(hessian, x.T @ (rate - y) + precision * w)
+        return (y * (x @ w) - rate).sum() - precision * w.square().sum() / 2 - (hessian / precision).logdet() / 2
+
+    last = tuned(nn.Linear(30, 1, bias=False).double(), nn.PoissonNLLLoss(), x, y, 400)
+    assert last["scale"]["weight"] ** -2 == pytest.approx(max(np.geomspace(10, 1000, 100), key=evidence), rel=0.08)
+    assert last["mse_noise"] is None
+
+
+class OneWeightEach(nn.Module):
+    def __init__(self, inputs):
         super().__init__()
-        self.embed, self.lstm = nn.Embedding(7, 4), nn.LSTM(4, 5, batch_first=True)
-        self.head = nn.Linear(5, 3)
+        self.weights = nn.ParameterList(torch.randn(1) / 10 for _ in range(inputs))
 
-    def forward(self, tokens):
-        return self.head(self.lstm(self.embed(tokens))[0]).transpose(1, 2)
-
-
-class Attention(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.layer = nn.Embedding(7, 4), nn.TransformerEncoderLayer(4, 2, 6, batch_first=True)
-        self.head, self.unused = nn.Linear(4, 1), nn.Parameter(torch.ones(2))
-
-    def forward(self, tokens):
-        return self.head(self.layer(self.embed(tokens)).mean(1))
+    def forward(self, x):
+        return x @ torch.cat(list(self.weights))
 
 
-def convolutional():
-    layers = nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.LayerNorm(12)
-    x = torch.randn(64, 1, 6, 6)
-    return nn.Sequential(*layers, nn.Linear(12, 3)), x, x.flatten(1)[:, 14:17].argmax(1), F.cross_entropy
+@pytest.mark.parametrize(
+    ("optimizer", "bind", "tolerance"), [(ADAM, True, 0.005), (ADAM, False, 0.02), (SGD, True, 0.02)]
+)
+def test_one_prior_per_input_agrees_with_ard_regression(optimizer, bind, tolerance):
+    model, x = OneWeightEach(8), torch.randn(200, 8)
+    y = x[:, :3] @ torch.tensor([1.5, -1, 0.5]) + torch.randn(200) / 2
+    priors = attach(model, GaussianPrior(1), on="weights.0", dataset_size=200)
+    for weight in model.weights[1:]:
+        priors.add(GaussianPrior(1), on=weight)
+    tuner = EvidenceTuner(priors, F.mse_loss, [(x, y)], epochs=1000)
+    scales = list(fit(model, priors, tuner, F.mse_loss, [(x, y)], 1000, optimizer, bind=bind)["scale"].values())
+    ard = ARDRegression(fit_intercept=False).fit(x.double(), y.double())
+    assert scales[:3] == pytest.approx(ard.lambda_[:3] ** -0.5, rel=0.02)
+    assert max(scales[3:]) < min(scales[:3]) / 4
+    np.testing.assert_allclose(flat(model), ard.coef_, atol=tolerance)
 
 
-def recurrent():
-    x = torch.randint(7, (64, 4))
-    return Recurrent(), x, torch.where(x == 0, -100, x % 3), nn.CrossEntropyLoss()
+def test_stacked_priors_reach_the_maximum_of_the_evidence():
+    x, old = torch.randn(200, 40).double(), torch.randn(1, 40).double()
+    y = x @ (0.7 * old + 0.3 * torch.randn(1, 40)).T + torch.randn(200, 1)
+
+    def surprise(logarithms):
+        to_zero, to_old, noise = np.exp(logarithms)
+        mean = x @ old[0] * to_old / (to_zero + to_old)
+        covariance = x @ x.T / (to_zero + to_old) + noise**2 * torch.eye(200)
+        return -torch.distributions.MultivariateNormal(mean, covariance).log_prob(y[:, 0]).item()
+
+    model = nn.Linear(40, 1, bias=False).double()
+    priors = attach(model, [GaussianPrior(1), GaussianPrior(1, loc=old)], dataset_size=200)
+    tuner = EvidenceTuner(priors, F.mse_loss, [(x, y)], epochs=800)
+    last = fit(model, priors, tuner, F.mse_loss, [(x, y)], 800, partial(ADAM, lr=0.1))
+    found = [last["scale"]["weight"] ** -2, last["scale"]["weight[1]"] ** -2, last["mse_noise"]]
+    assert found == pytest.approx(np.exp(minimize(surprise, np.zeros(3), method="Nelder-Mead").x), rel=0.05)
 
 
-def attention():
-    x = torch.randint(7, (64, 4))
-    return Attention(), x, (x == 0).any(1, keepdim=True).float(), nn.BCEWithLogitsLoss()
+def test_the_noise_does_not_collapse_when_the_inputs_outnumber_the_rows():
+    ratios = []
+    for seed in range(4):
+        x, y = (torch.tensor(part).float() for part in linear_data(2100, 150, seed))
+        model = nn.Linear(150, 1, bias=False)
+        assert 0.6 < tuned(model, F.mse_loss, x[:100], y[:100, None], 400)["mse_noise"] < 1.6
+        best = torch.linalg.solve(x[:100].T @ x[:100] + 100 * torch.eye(150), x[:100].T @ y[:100])  # the true prior
+        ratios.append((by_hand(model(x[100:])[:, 0], y[100:]) / by_hand(x[100:] @ best, y[100:])).item())
+    assert max(ratios) < 1.1
 
 
-def several_outputs():
-    x = torch.randn(64, 6)
+def friedman(rows, inputs, noise):
+    x, y = make_friedman1(rows + 1000, inputs, noise=noise, random_state=0)
+    x, y = torch.tensor(scale(x)).float(), torch.tensor(scale(y)).float()[:, None]
+    return x[:rows], y[:rows], x[rows:], y[rows:]
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "noise", "epochs", "precisions"),
+    [(400, 20, 1, 60, (3, 10, 30)), (2000, 40, 2, 15, (10, 30, 100))],
+    ids=["all the data", "a sample of it"],
+)
+def test_a_network_with_more_weights_than_rows_matches_the_best_fixed_prior(rows, inputs, noise, epochs, precisions):
+    x, y, test_x, test_y = data = friedman(rows, inputs, noise)
+    build = seeded(network, inputs, 64, 64, 1)
+    last = tuned(model := build(), F.mse_loss, x, y, epochs, 50)
+    assert last["effective_parameters"] < rows and last["mse_noise"] > noise / 10  # half the true noise
+    assert F.mse_loss(model(test_x), test_y) < 1.1 * best_fixed(build, F.mse_loss, *data, epochs, 50, precisions)
+
+
+def test_a_network_is_kept_from_interpolating(monkeypatch):
+    x = torch.randn(200, 250)
+    y = x[:, :3].sum(1, keepdim=True).tanh() + 0.3 * torch.randn(200, 1)
+    build = seeded(network, 250, 20, 1)
+    guarded = tuned(build(), F.mse_loss, x, y, 100, 50)
+    monkeypatch.setattr(mackay, "MOST_GAMMA", 1)
+    free = tuned(build(), F.mse_loss, x, y, 100, 50)
+    assert guarded["effective_parameters"] < 190 < free["effective_parameters"]
+    assert guarded["mse_noise"] > 3 * free["mse_noise"]
+
+
+def separable():
+    return *digits(), seeded(nn.Linear, 64, 10)
+
+
+def noisy_labels():
+    x = torch.randn(2400, 20)
     return (
-        nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 3)),
         x,
-        x[:, :3] + torch.randn(64, 3) / 2,
-        F.mse_loss,
+        torch.bernoulli((1.5 * x[:, 0] + 2 * x[:, 1].abs() - 1.6).sigmoid()).long(),
+        seeded(network, 20, 64, 64, 2),
     )
 
 
-MODELS = [convolutional, recurrent, attention, several_outputs]
+@pytest.mark.parametrize("make", [separable, noisy_labels], ids=["loosens", "tightens"])
+def test_the_correction_for_classifiers_lowers_the_held_out_loss(monkeypatch, make):
+    x, y, build = make()
+
+    def held_out():
+        tuned(model := build(), F.cross_entropy, x[:400], y[:400], 80, 50)
+        return F.cross_entropy(model(x[400:]), y[400:])
+
+    corrected = held_out()
+    monkeypatch.setattr(mackay, "_correction", lambda *_: 1)
+    assert corrected < 0.9 * held_out()
 
 
-def dense_gammas(model, x, y, loss_fn, strengths):
-    """Return each parameter's gamma, from autograd's own Jacobian of the model and Hessian of the loss."""
-    model, x = copy.deepcopy(model).double().eval(), x.double() if x.is_floating_point() else x
-    output, params = model(x), list(model.parameters())
-    rows = [torch.autograd.grad(f, params, retain_graph=True, materialize_grads=True) for f in output.flatten()]
-    jacobian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
-    y = y.double() if y.is_floating_point() else y
-    hessian = torch.autograd.functional.hessian(lambda f: loss_fn(f.view(output.shape), y), output.flatten().detach())
-    h = jacobian.T @ hessian @ jacobian
-    ridge = torch.cat([torch.full((p.numel(),), s) for p, s in zip(params, strengths, strict=True)])
-    shares = torch.linalg.solve(h + ridge.diag(), h).diagonal()
-    return [part.sum().item() for part in shares.split([p.numel() for p in params])]
+def test_the_correction_for_depth_lowers_the_held_out_loss(monkeypatch):
+    x = torch.randn(2500, 10)
+    y = torch.poisson((0.5 + x[:, :1].sin()).exp())
+
+    def held_out():
+        tuned(model := seeded(network, 10, 64, 64, 1)(), nn.PoissonNLLLoss(), x[:500], y[:500], 50, 50)
+        return (model(x[500:]) - 0.5 - x[500:, :1].sin()).square().mean()
+
+    corrected = held_out()
+    monkeypatch.setattr(mackay, "_correction", lambda *_: 1)
+    assert corrected < 0.9 * held_out()
 
 
-def two_priors(model, y):
-    names = [name for name, _ in model.named_parameters()]
-    size = int((y != -100).sum())
-    priors = attach(model, GaussianPrior(1), exclude=names[-2:], dataset_size=size)
-    return priors.add(GaussianPrior(1), on=names[-2:])
+def log_loss(p, label):
+    return F.nll_loss(p.log(), label)
 
 
-@pytest.mark.parametrize("make", MODELS)
-@pytest.mark.parametrize(("method", "tolerance"), [("dense", 1e-3), ("probes", 0.08)])
-def test_effective_parameters_agree_with_a_dense_computation(monkeypatch, make, method, tolerance):
-    monkeypatch.setattr(survey, "DENSE", 10_000 if method == "dense" else 0)
-    model, x, y, loss_fn = make()
-    priors = two_priors(model, y)
-    tuner = EvidenceTuner(priors, loss_fn, list(zip(x.split(20), y.split(20), strict=True)), epochs=10_000)
-    for name, strength in zip(tuner._groups, (0.02, 0.005), strict=True):
-        tuner._set(name, strength)
-    found = tuner._survey.measure(list(tuner._groups.values()), 0).gammas
-    expected = dense_gammas(model, x, y, loss_fn, [0.02] * (len(list(model.parameters())) - 2) + [0.005] * 2)
-    assert found == pytest.approx([sum(expected[:-2]), sum(expected[-2:]), 0], rel=tolerance)
+class Exp(nn.Module):
+    def forward(self, x):
+        return x.exp()
 
 
-def by_keys(model, batch):
-    return model(batch["x"]), batch["y"]
+@pytest.mark.parametrize(
+    ("link", "on_logits", "on_linked", "classes"),
+    [
+        (nn.Sigmoid(), F.binary_cross_entropy_with_logits, F.binary_cross_entropy, 1),
+        (nn.Softmax(1), F.cross_entropy, log_loss, 3),
+        (Exp(), nn.PoissonNLLLoss(), nn.PoissonNLLLoss(log_input=False), 1),
+    ],
+)
+def test_it_does_not_matter_whether_the_model_or_the_loss_holds_the_link(link, on_logits, on_linked, classes):
+    x = torch.randn(200, 10)
+    noisy = x[:, :classes] + torch.randn(200, classes) / 2
+    y = noisy.argmax(1) if classes > 1 else (noisy > 0).float()
+    build = seeded(nn.Linear, 10, classes)
+    plain, linked = tuned(build(), on_logits, x, y, 200), tuned(nn.Sequential(build(), link), on_linked, x, y, 200)
+    assert linked["scale"]["0.weight"] == pytest.approx(plain["scale"]["weight"], rel=0.01)
 
 
-@pytest.mark.parametrize("make", MODELS)
-def test_any_module_with_dict_batches_and_no_trace_left(make):
-    model, x, y, loss_fn = make()
-    generator = torch.Generator().manual_seed(0)
-    loader = DataLoader([{"x": a, "y": b} for a, b in zip(x, y, strict=True)], 16, True, generator=generator)
-    priors = two_priors(model, y)
-    fit(
-        model,
-        priors,
-        EvidenceTuner(priors, loss_fn, loader, epochs=12, forward=by_keys),
-        loss_fn,
-        loader,
-        12,
-        0.03,
-        by_keys,
-    )
-    next(model.children()).eval()
-
-    def snapshot():
-        tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters() if p.grad is not None)]
-        tensors += [torch.get_rng_state(), generator.get_state()]
-        return [t.tolist() for t in tensors], [m.training for m in model.modules()], random.getstate()
-
-    before = snapshot()
-    tuner = EvidenceTuner(priors, loss_fn, loader, epochs=1, forward=by_keys)
-    with torch.no_grad():
-        tuner.step()
-    assert snapshot() == before and torch.backends.mkldnn.enabled
-    assert all(0.01 < value < 10 for value in tuner.history[0]["scale"].values())
-
-
-def digits():
-    x, y = load_digits(return_X_y=True)
-    x, y = torch.tensor(x[:600] / 16).float(), torch.tensor(y[:600])
-    return x, y, F.cross_entropy, nn.Sequential(nn.Linear(64, 20), nn.ReLU(), nn.Linear(20, 10))
+def digits_network():
+    x, y = digits()
+    return x[:600], y[:600], F.cross_entropy, network(64, 20, 10)
 
 
 def diabetes_network():
     x, y = (torch.tensor(part).float() for part in diabetes())
-    return x, y[:, None], F.mse_loss, nn.Sequential(nn.Linear(10, 20), nn.ReLU(), nn.Linear(20, 1))
+    return x, y[:, None], F.mse_loss, network(10, 20, 1)
 
 
-@pytest.mark.parametrize("make", [digits, diabetes_network])
+@pytest.mark.parametrize("make", [digits_network, diabetes_network])
 def test_the_start_does_not_matter(make):
-    ends = []
-    for start in (0.01, 1, 100):
-        torch.manual_seed(0)
-        x, y, loss_fn, model = make()
-        loader = list(zip(x.split(50), y.split(50), strict=True))
-        priors = attach(model, GaussianPrior(start), dataset_size=len(x))
-        last = fit(model, priors, EvidenceTuner(priors, loss_fn, loader, epochs=60), loss_fn, loader, 60)
-        ends.append(last["scale"]["0.weight"])
+    """The tuner sets its own start. Here that is overridden, so that the updates alone must bring the runs together."""
+    ends, starts = [], []
+    for precision in (0.001, 0.3, 30):
+        x, y, loss_fn, model = seeded(make)()
+        loader, priors = (
+            in_batches(x, y, 50),
+            attach(model, GaussianPrior(strength=precision / len(x)), dataset_size=len(x)),
+        )
+        stated = priors.state_dict()
+        tuner = EvidenceTuner(priors, loss_fn, loader, epochs=60)
+        starts.append(priors.penalty().item())
+        priors.load_state_dict(stated)
+        ends.append(fit(model, priors, tuner, loss_fn, loader, 60)["scale"]["0.weight"])
+    assert len(set(starts)) == 1
     assert max(ends) < 2 * min(ends)
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm1d(20), nn.LayerNorm(20)])
 def test_weights_that_feed_a_normalisation_do_not_run_away(norm):
-    x, y, loss_fn, _ = digits()
+    x, y, loss_fn, _ = digits_network()
     model = nn.Sequential(nn.Linear(64, 20, bias=False), norm, nn.ReLU(), nn.Linear(20, 10))
-    loader = list(zip(x.split(50), y.split(50), strict=True))
+    loader = in_batches(x, y, 50)
     priors = attach(model, GaussianPrior(1), on="0.*", dataset_size=600).add(GaussianPrior(1), exclude="0.*")
     tuner = EvidenceTuner(priors, loss_fn, loader, epochs=40)
     assert fit(model, priors, tuner, loss_fn, loader, 40)["scale"]["0.weight"] > 0.1
 
 
-def small(prior=None, count=200, **options):
-    model, x = mlp(torch.float32), torch.randn(count, 6)
-    priors = attach(model, prior or GaussianPrior(1), **{"dataset_size": 3 * count} | options)
-    return model, priors, TensorDataset(x, x[:, :3] + torch.randn(count, 3) / 3)
+def test_weights_that_feed_a_normalisation_do_not_tighten_a_shared_prior():
+    x, y, test_x, test_y = data = friedman(400, 20, 1)
+    build = seeded(lambda: nn.Sequential(nn.Linear(20, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 1)))
+    tuned(model := build(), F.mse_loss, x, y, 50, 50)
+    assert F.mse_loss(model.eval()(test_x), test_y) < 1.1 * best_fixed(build, F.mse_loss, *data, 50, 50, (1, 3, 10))
 
 
-@pytest.mark.parametrize("value", [0.0, math.nan, 1e30])
-@pytest.mark.parametrize("dense", [0, 100])
-@pytest.mark.filterwarnings("ignore:The model's outputs are not finite")
-def test_a_broken_model_never_breaks_the_scale(monkeypatch, value, dense):
-    monkeypatch.setattr(survey, "DENSE", dense)
-    model, priors, data = small()
-    tuner = EvidenceTuner(priors, F.mse_loss, DataLoader(data, 50), epochs=10)
-    before = tuner.state_dict()["strength"]
-    for param in model.parameters():
-        nn.init.constant_(param, value)
-    for _ in range(10):
-        tuner.step()
-    assert tuner.state_dict()["strength"] == before
-
-
-@pytest.mark.parametrize("splits", [True, False])
-def test_a_large_data_set_is_sampled_within_bounds_and_without_bias(monkeypatch, splits):
-    monkeypatch.setattr(survey, "GRAPH", 1)
-    x = torch.randn(40_000, 8)
-    model = nn.Linear(8, 1)
-    model.weight.data *= 10
-    y = torch.bernoulli(model(x).detach().sigmoid())
-    loader = [(a, b) if splits else (a, b, "a name") for a, b in zip(x.split(100), y.split(100), strict=True)]
-    priors = attach(model, GaussianPrior(1), dataset_size=len(x))
-    tuner = EvidenceTuner(priors, nn.BCEWithLogitsLoss(), loader, epochs=1000, forward=pairs)
-    tuner._set("weight", 0.05)
-    alive, sizes, graph = weakref.WeakSet(), [], products._Graph
-
-    def watched(whole, batch, weights):
-        assert not alive
-        sizes.append(len(batch[0]))
-        alive.add(made := graph(whole, batch, weights))
-        return made
-
-    watched.times, watched.probe = graph.times, graph.probe
-    monkeypatch.setattr(products, "_Graph", watched)
-    found = tuner._survey.measure(list(tuner._groups.values()), 0).gammas[0]
-    inputs, p = F.pad(x, (0, 1), value=1), model(x).detach().sigmoid()
-    values = torch.linalg.eigvalsh(inputs.T @ (p * (1 - p) * inputs) / len(x))
-    assert found == pytest.approx((values / (values + 0.05)).sum().item(), rel=0.05)
-    assert max(sizes) == 100 and sum(sizes) <= 4096
-
-
-def test_batches_whose_rows_are_not_examples_stay_whole():
-    model, x = nn.RNN(2, 2), torch.randn(6, 6, 2)
-    priors = attach(model, GaussianPrior(1), dataset_size=x.numel())
-    tuner = EvidenceTuner(priors, F.mse_loss, [(x, x)], epochs=1, forward=lambda m, b: (m(b[0])[0], b[1]))
-    assert tuner._survey.chunk == 0
-
-
-def test_other_priors_keep_their_strengths_and_the_user_is_told():
-    model, priors, data = small(LaplacePrior(0.5), on="0.weight", mse_noise=1)
-    priors.add(GaussianPrior(1), on="2.weight")
-    loader = DataLoader(data, 50)
-    with pytest.warns(UserWarning, match="LaplacePrior.*keep their strengths"):
-        tuner = EvidenceTuner(priors, F.mse_loss, loader, epochs=30)
-    assert fit(model, priors, tuner, F.mse_loss, loader, 30)["mse_noise"] == pytest.approx(1 / 3, rel=0.15)
-    assert priors.state_dict()["parameters"]["0.weight"]["settings"][0]["strength"] == pytest.approx(2 / 600 / 0.5)
-
-
-def test_resuming_is_bit_for_bit():
-    def build(start):
-        torch.manual_seed(0)
-        model, priors, data = small(GaussianPrior(start))
-        optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-        priors.bind(optimizer)
-        loader = list(DataLoader(data, 50))
-        return [model, optimizer, priors, EvidenceTuner(priors, F.mse_loss, loader, epochs=20)], loader
-
-    def run(parts, loader, epochs):
-        for _ in range(epochs):
-            for x, y in loader:
-                parts[1].zero_grad()
-                F.mse_loss(parts[0](x), y).backward()
-                parts[1].step()
-            parts[3].step()
-
-    (first, loader), (second, _) = build(1), build(50)
-    run(first, loader, 7)
-    for part, state in zip(second, through_a_file([part.state_dict() for part in first]), strict=True):
-        part.load_state_dict(state)
-    run(first, loader, 13), run(second, loader, 13)
-    assert torch.equal(flat(first[0]), flat(second[0])) and first[3].history == second[3].history
-    other = EvidenceTuner(small(on="2.*")[1], F.mse_loss, loader, epochs=20)
-    with pytest.raises(ValueError, match="Nothing was loaded"):
-        other.load_state_dict(first[3].state_dict())
-
-
-@pytest.mark.parametrize(
-    ("attaching", "tuning", "error", "message"),
-    [
-        ({}, {"loss_fn": nn.L1Loss()}, ValueError, "read as a likelihood"),
-        ({}, {"loss_fn": lambda a, b: F.mse_loss(a, b)}, ValueError, "read as a likelihood"),
-        ({}, {"loss_fn": nn.MSELoss(reduction="sum")}, ValueError, "reduction='sum'"),
-        ({}, {"loss_fn": partial(F.mse_loss, reduction="sum")}, ValueError, "reduction='sum'"),
-        ({}, {"loss_fn": nn.CrossEntropyLoss(torch.ones(3))}, ValueError, "weighted loss"),
-        ({"mse_noise": 1}, {"loss_fn": F.cross_entropy}, ValueError, "Leave mse_noise out"),
-        ({"dataset_size": 200}, {}, ValueError, "dataset_size is 200, but the loader gives 600 targets"),
-        ({"dataset_size": 601}, {}, ValueError, "dataset_size is 601"),
-        ({"dataset_size": None, "prior": GaussianPrior(strength=1)}, {}, ValueError, "Pass dataset_size"),
-        ({"prior": LaplacePrior(1), "on": WEIGHTS}, {}, ValueError, "no prior to tune"),
-        ({"prior": GaussianPrior(torch.ones(1))}, {}, ValueError, "no prior to tune"),
-        ({}, {"epochs": 0}, ValueError, "epochs must be"),
-        ({}, {"loader": iter([])}, TypeError, "read many times"),
-        ({}, {"loader": []}, ValueError, "gives 0 targets"),
-        ({}, {"loader": [{"x": 0}]}, TypeError, "Pass forward"),
-        ({}, {"forward": lambda m, b: (m(b[0]), b[1][:, :1])}, ValueError, "would broadcast"),
-    ],
-)
-def test_early_errors_change_nothing(attaching, tuning, error, message):
-    _, priors, data = small(**attaching)
-    before = priors.summary()
-    with pytest.raises(error, match=message):
-        EvidenceTuner(priors, **{"loss_fn": F.mse_loss, "loader": DataLoader(data, 64), "epochs": 5} | tuning)
-    assert priors.summary() == before
-
-
-def test_a_dropped_last_batch_is_no_disagreement():
-    _, priors, data = small()
-    tuner = EvidenceTuner(priors, F.mse_loss, DataLoader(data, 64, drop_last=True), epochs=1)
-    tuner.step()
-    assert len(tuner.history) == 1
-
-
-def test_a_layer_with_no_second_derivative_is_refused_early():
-    model = nn.EmbeddingBag(5, 2)
-    priors = attach(model, GaussianPrior(1), dataset_size=8)
-    with pytest.raises(ValueError, match="differentiate the model twice"):
-        EvidenceTuner(priors, F.mse_loss, [(torch.randint(5, (4, 3)), torch.randn(4, 2))], epochs=5)
+def test_pure_noise_does_not_drive_sgd_to_diverge():
+    model, x, y = nn.Linear(20, 1), torch.randn(100, 20), torch.randn(100, 1)
+    y -= 0.8 * x @ torch.linalg.lstsq(x, y).solution  # The evidence now grows with the strength for ever.
+    tuned(model, F.mse_loss, x, y, 200, optimizer=SGD)
+    assert model.weight.abs().max() < 0.05

@@ -1,34 +1,27 @@
-"""Runs a model for the tuner without leaving a trace on it, on the data loader or on any random state."""
+"""Runs a model for a measurement without leaving a trace on it or on any random state."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchprior.priors.values import outlasting
-
 
 @contextmanager
-def inspecting(model: nn.Module, loader: Any, seed: int) -> Iterator[None]:
+def inspecting(model: nn.Module, seed: int) -> Iterator[None]:
     """Put the model in eval mode, with kernels that can be differentiated twice and a random state of its own."""
     with ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         model.eval()
-        undo.enter_context(torch.random.fork_rng({param.device for param in model.parameters() if param.is_cuda}))
+        undo.enter_context(torch.random.fork_rng({param.device for param in model.parameters() if not param.is_cpu}))
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        generators = [getattr(owner, "generator", None) for owner in (loader, getattr(loader, "sampler", None))]
-        for generator in {each for each in generators if isinstance(each, torch.Generator)}:
-            undo.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
         torch.default_generator.manual_seed(seed)
-        undo.enter_context(outlasting())
+        undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -39,18 +32,14 @@ def inspecting(model: nn.Module, loader: Any, seed: int) -> Iterator[None]:
         yield
 
 
-def graph_bytes(run: Callable[[], Any], params: Sequence[Tensor]) -> int:
-    """Return the size of what autograd keeps from ``run``, beyond the parameters."""
-    sizes: dict[int, int] = {}
-    held = []  # so that no address is used twice
+def draw_seed() -> int:
+    return int(torch.randint(1 << 62, (), device="cpu"))
 
-    def note(tensor: Tensor) -> None:
-        if tensor.layout == torch.strided:
-            held.append(tensor.detach())
-            sizes[tensor.data_ptr()] = tensor.nbytes
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        run()
-    for param in params:
-        sizes.pop(param.data_ptr(), None)
-    return sum(sizes.values())
+def generator_on(device: torch.device, seed: int | None = None) -> torch.Generator:
+    """Return a generator that draws on ``device``. Its seed comes from the CPU's, which ``inspecting`` has set."""
+    return torch.Generator(device).manual_seed(draw_seed() if seed is None else seed)
+
+
+def signs_like(like: Tensor, seed: int | None = None) -> Tensor:
+    return torch.empty_like(like).random_(2, generator=generator_on(like.device, seed)).mul_(2).sub_(1)

@@ -1,91 +1,121 @@
 """Products with the Gauss-Newton matrix ``H = J' B J`` of a whole network, one batch's graph at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from torchprior.curvature.batches import Forward
+from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.likelihood import Likelihood
-from torchprior.curvature.sample import Forward
-from torchprior.kernels.batch import wide_dtype
+from torchprior.curvature.sample import Part
+
+
+class Jacobian:
+    """Of ``output`` in ``params``. Vectors over the parameters are flat, and in float32 at least."""
+
+    def __init__(self, output: Tensor, params: Sequence[Tensor]) -> None:
+        self.output, self.params = output, params
+
+    def _back(self, cotangent: Tensor, create_graph: bool = False) -> Sequence[Tensor | None]:
+        options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
+        return torch.autograd.grad(self.output, self.params, cotangent.to(self.output.dtype), **options)
+
+    def transposed_times(self, cotangent: Tensor) -> Tensor:
+        pairs = zip(self.params, self._back(cotangent), strict=True)
+        return flat([torch.zeros_like(param) if grad is None else grad.to_dense() for param, grad in pairs])
+
+    @cached_property
+    def backward_graph(self) -> tuple[Tensor, Sequence[Tensor | None]]:
+        """A cotangent ``c``, and ``J' c`` as a function of it."""
+        cotangent = torch.zeros_like(self.output, requires_grad=True)
+        return cotangent, [grad if grad is None else grad.to_dense() for grad in self._back(cotangent, True)]
+
+    def times(self, v: Tensor) -> Tensor:
+        # J' c is linear in c, and its derivative there is J. More ops support this than forward mode.
+        cotangent, grads = self.backward_graph
+        pairs = zip(grads, v.split([param.numel() for param in self.params]), strict=True)
+        used = [(grad, part.view(grad.shape).to(grad)) for grad, part in pairs if grad is not None]
+        outputs, parts = zip(*used, strict=True)
+        return torch.autograd.grad(outputs, cotangent, parts, retain_graph=True)[0]
+
+
+def flat(tensors: Sequence[Tensor]) -> Tensor:
+    device, dtype = tensors[0].device, torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.cat([tensor.flatten().to(device, dtype) for tensor in tensors])
 
 
 class Curvature:
-    """Vectors are flat, over ``params``. ``total`` adds a tensor up over the ranks."""
+    """``H`` over a sample, in the units of its traces. ``total`` adds a tensor up over the ranks."""
 
     def __init__(
         self,
         params: Sequence[Tensor],
-        sample: Sequence[tuple[Any, Tensor]],
+        sample: Sequence[Part],
         forward: Forward,
         likelihood: Likelihood,
         total: Callable[[Tensor], Tensor],
     ) -> None:
         self.params, self.sample, self.forward = params, sample, forward
         self.likelihood, self.total = likelihood, total
-        self.sizes = [param.numel() for param in params]
-        self.dtype = wide_dtype(params[0].dtype)
-        self._only = _Graph(self, *sample[0]) if len(sample) == 1 else None
+        self.size = sum(param.numel() for param in params)
+        self.dtype, self.device = torch.promote_types(params[0].dtype, torch.float32), params[0].device
+        self._only = Graph(self, sample[0]) if len(sample) == 1 else None
 
-    def _sum(self, each: Callable[["_Graph"], Tensor], *shape: int) -> Tensor:
-        result = self.params[0].new_zeros((*shape, sum(self.sizes)), dtype=self.dtype)
-        for batch, weights in self.sample:
-            result += each(self._only or _Graph(self, batch, weights))
+    def sum(self, each: Callable[["Graph"], Tensor], *shape: int) -> Tensor:
+        """Add up a tensor of this shape over the sample's batches, on all ranks."""
+        if self._only:
+            return self.total(each(self._only).to(self.device, self.dtype))
+        result = torch.zeros(shape, dtype=self.dtype, device=self.device)
+        for part in self.sample:
+            result += each(Graph(self, part)).to(result)
         return self.total(result)
 
-    def probe(self) -> Tensor:
-        """Return a random vector whose covariance is ``H``."""
-        return self._sum(_Graph.probe)
+    def probe(self) -> tuple[Tensor, float]:
+        """Return a random vector whose covariance is ``H``, and the number of random signs that it is made from."""
+        both = self.sum(Graph.probe, self.size + 1)
+        return both[:-1], float(both[-1])
 
-    def pull(self) -> Tensor:
-        """Return minus the gradient of the summed negative log-likelihood."""
-        return self._sum(_Graph.pull)
+    @cached_property
+    def rank(self) -> float:
+        """The number of observations in the sample, counted as directions of curvature in the outputs."""
+        return float(self.sum(lambda graph: graph.hessian.rank()))
+
+    def gradient(self) -> Tensor:
+        """Return the loss's gradient, over the examples that have any curvature."""
+        return self.sum(Graph.gradient, self.size)
 
     def times(self, v: Tensor) -> Tensor:
-        return self._sum(lambda graph: graph.times(v))
+        return self.sum(lambda graph: graph.times(v), self.size)
 
     def dense(self) -> Tensor:
-        basis = torch.eye(sum(self.sizes), dtype=self.dtype, device=self.params[0].device)
-        return self._sum(lambda graph: torch.stack([graph.times(v) for v in basis]), len(basis))
+        basis = torch.eye(self.size, dtype=self.dtype, device=self.device)
+        return self.sum(lambda graph: torch.stack([graph.times(v) for v in basis]), self.size, self.size)
 
 
-class _Graph:
-    def __init__(self, whole: Curvature, batch: Any, weights: Tensor) -> None:
-        self.whole = whole
-        self.output, self.target = whole.forward(batch)
-        self.p = whole.likelihood.diagonal(self.output)
-        weights = weights.to(self.p).view(-1, *[1] * (self.p.ndim - 1))
-        self.weights = weights * whole.likelihood.counted(self.output, self.target)
-        self._transposed: tuple[Tensor, Sequence[Tensor | None]] | None = None
+class Graph:
+    """One batch of the sample. Each row counts ``weights`` times, and stands for ``copies`` examples."""
 
-    def _back(self, cotangent: Tensor, create_graph: bool = False) -> Sequence[Tensor | None]:
-        options = {"retain_graph": True, "create_graph": create_graph, "allow_unused": True}
-        return torch.autograd.grad(self.output, self.whole.params, cotangent.to(self.output.dtype), **options)
-
-    def _flat(self, grads: Sequence[Tensor | None]) -> Tensor:
-        def parts() -> Iterator[Tensor]:
-            for param, grad in zip(self.whole.params, grads, strict=True):
-                dense = torch.zeros_like(param) if grad is None else grad.to_dense()
-                yield dense.flatten().to(self.whole.params[0].device, self.whole.dtype)
-
-        return torch.cat(list(parts()))
+    def __init__(self, whole: Curvature, part: Part) -> None:
+        output, self.target = whole.forward(part.batch)
+        self.jacobian = Jacobian(output, whole.params)
+        at, self.hessian = whole.likelihood.derivatives(output, self.target)
+        self.output_gradient = at.gradient
+        # A mean loss weighs an example by what else is in its batch, and the sample has put it in a new one.
+        traces = self.hessian.diagonal.reshape(len(part.traces), -1).sum(1)
+        wanted, copies = (each.to(traces.dtype).to(traces.device) for each in (part.traces, part.copies))
+        shape = -1, *[1] * (output.ndim - 1)
+        self.weights, self.copies = torch.where(traces > 0, wanted / traces, 0).view(shape), copies.view(shape)
 
     def probe(self) -> Tensor:
-        signs = (2 * torch.randint(2, self.p.shape) - 1).to(self.p)
-        return self._flat(self._back(self.weights.sqrt() * self.whole.likelihood.root_times(self.p, signs)))
+        signs = signs_like(self.hessian.diagonal)
+        probe = self.jacobian.transposed_times(self.weights.sqrt() * self.hessian.root_times(signs))
+        return torch.cat([probe, probe.new_full((1,), signs.numel())])
 
-    def pull(self) -> Tensor:
-        return self._flat(self._back(self.weights * self.whole.likelihood.residual(self.output, self.target)))
+    def gradient(self) -> Tensor:
+        return self.jacobian.transposed_times(self.weights * self.output_gradient)
 
     def times(self, v: Tensor) -> Tensor:
-        # J' c is linear in c, and its derivative there is J. More ops support this than forward mode.
-        if self._transposed is None:
-            cotangent = torch.zeros_like(self.output, requires_grad=True)
-            self._transposed = cotangent, self._back(cotangent, create_graph=True)
-        cotangent, grads = self._transposed
-        pairs = zip(grads, v.split(self.whole.sizes), strict=True)
-        used = [(grad.to_dense(), part.view(grad.shape).to(grad)) for grad, part in pairs if grad is not None]
-        outputs, parts = zip(*used, strict=True)
-        (moved,) = torch.autograd.grad(outputs, cotangent, parts, retain_graph=True)
-        return self._flat(self._back(self.weights * self.whole.likelihood.times(self.p, moved)))
+        moved = self.jacobian.times(v).to(self.weights.dtype)
+        return self.jacobian.transposed_times(self.weights * self.hessian.times(moved))

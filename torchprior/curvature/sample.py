@@ -1,95 +1,80 @@
 """One pass over the training data, which keeps a bounded sample that stands for all of its curvature."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from torchprior.curvature.batches import Forward, join, take
 from torchprior.curvature.likelihood import Likelihood
 
-Forward = Callable[[Any], tuple[Tensor, Tensor]]
+SPARE_ROWS = 1024  # held beyond twice the sample, so that a small one is not thinned after every batch
 
 
-class Kept(NamedTuple):
-    """Examples from one batch. A batch that cannot be split is a single unit, with one entry in each tensor."""
+class Part(NamedTuple):
+    """Examples from one batch. The tensors have an entry for each, or one for them all."""
 
     batch: Any
-    size: int  # examples
-    curvature: Tensor
-    priority: Tensor
+    traces: Tensor  # the curvature that it stands for
+    copies: Tensor  # the number of examples like it that it stands for
 
 
 class Scan(NamedTuple):
-    sample: list[tuple[Any, Tensor]]  # batches, with the weight of each unit in them
-    targets: int
-    examples: int
-    batches: int
-    fit: Tensor  # see Likelihood.fit
+    sample: list[Part]
+    terms: float  # unmasked, in all that was read
+    loss: float  # summed over them
+    share: float  # of the examples that are in the sample
+
+
+class _Candidates(NamedTuple):
+    batch: Any
+    traces: Tensor
+    priorities: Tensor
+    rows: Tensor  # in each entry
 
 
 @torch.no_grad()
-def scan(loader: Iterable, forward: Forward, likelihood: Likelihood, limit: int, chunk: int) -> Scan:
-    """Keep about ``limit`` examples, in batches of up to ``chunk``; a ``chunk`` of 0 keeps batches whole.
+def scan(batches: Iterable, forward: Forward, likelihood: Likelihood, limit: int, chunk: int | None) -> Scan:
+    """Keep about ``limit`` examples in batches of up to ``chunk``, or without one in their own batches.
 
     This is priority sampling: an example's chance grows with its curvature, and its weight undoes that. In a
     trained classifier a few hard examples hold nearly all the curvature.
     """
-    kept: list[Kept] = []
-    bar, fit = 0.0, torch.zeros(5, dtype=torch.float64)
-    targets = examples = batches = held = 0
-    for batch in loader:
+    kept: list[_Candidates] = []
+    bar, held, rows_read = 0.0, 0, 0
+    all_terms = loss = 0.0
+    for batch in join(batches, chunk):
         output, target = forward(batch)
-        counted = likelihood.counted(output, target)
-        targets, examples, batches = targets + int(counted.sum()), examples + len(output), batches + 1
-        fit += likelihood.fit(output, target)
-        traces = likelihood.traces(likelihood.diagonal(output)) * counted
-        curvature = traces.reshape(len(output) if chunk else 1, -1).sum(1).cpu().double()
-        kept.append(Kept(batch, len(output), curvature, curvature / (1 - torch.rand_like(curvature))))
-        held += len(output)
-        if held > 2 * limit + 1024:
-            kept, bar = _thin(kept, limit, bar, chunk)
-            held = sum(part.size for part in kept)
+        at, hessian = likelihood.derivatives(output, target)
+        terms = likelihood.counts(at, hessian).unmasked
+        if not terms and output.isfinite().all():  # The loss is a mean of nothing.
+            continue
+        all_terms, loss = all_terms + terms, loss + terms * float(at.value)
+        traces = terms * hessian.diagonal.reshape(len(output) if chunk else 1, -1).sum(1).cpu().double()
+        rows = torch.full_like(traces, len(output) // len(traces))
+        kept.append(_Candidates(batch, traces, traces / (1 - torch.rand_like(traces)), rows))
+        held, rows_read = held + len(output), rows_read + len(output)
+        if held > 2 * limit + SPARE_ROWS:
+            (kept, bar), held = _thin(kept, limit, bar, chunk), limit
     kept, bar = _thin(kept, limit, bar, chunk)
-    sample = [(part.batch, (bar / part.curvature).clamp(min=1)) for part in kept]
-    return Scan(sample, targets, examples, batches, fit)
+    share = sum(float(each.rows.sum()) for each in kept) / rows_read if bar else 1.0
+    sample = [Part(each.batch, each.traces.clamp(min=bar), (bar / each.traces).clamp(min=1)) for each in kept]
+    return Scan(sample, all_terms, loss, share)
 
 
-def _thin(kept: list[Kept], limit: int, bar: float, chunk: int) -> tuple[list[Kept], float]:
+def _thin(kept: list[_Candidates], limit: int, bar: float, chunk: int | None) -> tuple[list[_Candidates], float]:
     """Raise the bar until no more than ``limit`` examples are above it, and drop the rest."""
     if not kept:
         return kept, bar
-    priorities, order = torch.cat([part.priority for part in kept]).sort(descending=True)
-    sizes = torch.ones(len(order)) if chunk else torch.tensor([part.size for part in kept])[order]
-    fitting = max(1, int((sizes.cumsum(0) <= limit).sum()))
-    bar = max(bar, float(priorities[fitting])) if fitting < len(order) else bar
+    priorities, order = torch.cat([each.priorities for each in kept]).nan_to_num(0).sort(descending=True)
+    fitting = max(1, int((torch.cat([each.rows for each in kept])[order].cumsum(0) <= limit).sum()))
+    if fitting < len(order):
+        bar = max(bar, float(priorities[fitting]))
+    if priorities[-1] > bar:
+        return kept, bar
+    kept = [each for each in kept if (each.priorities > bar).any()]
     if not chunk:
-        return [part for part in kept if part.priority > bar], bar
-    alike: dict[Any, list] = {}
-    for part in kept:
-        leaves, layout = pytree.tree_flatten(part.batch)
-        rows = (part.priority > bar).nonzero().flatten()
-        columns = [tensor[rows] for tensor in (*leaves, part.curvature, part.priority)]
-        alike.setdefault((str(layout), *(leaf.shape[1:] for leaf in leaves)), [layout]).append(columns)
-    joined = []
-    for layout, *parts in alike.values():
-        pieces = (torch.cat(column).split(chunk) for column in zip(*parts, strict=True))
-        for *leaves, curvature, priority in zip(*pieces, strict=True):
-            if len(priority):
-                joined.append(Kept(pytree.tree_unflatten(leaves, layout), len(priority), curvature, priority))
-    return joined, bar
-
-
-@torch.no_grad()
-def can_split(batch: Any, forward: Forward) -> bool:
-    """Say whether row ``i`` of the output comes from row ``i`` of each tensor in the batch, and nothing else."""
-    output, _ = forward(batch)
-    if not all(isinstance(leaf, Tensor) and leaf.shape[:1] == output.shape[:1] for leaf in pytree.tree_leaves(batch)):
-        return False
-    rows = torch.arange(len(output) + 1).flip(0) % len(output)
-    try:
-        again, _ = forward(pytree.tree_map(lambda leaf: leaf[rows], batch))
-    except (RuntimeError, ValueError, IndexError):  # The model needs this very batch size.
-        return False
-    return again.shape == output[rows].shape and bool((again - output[rows]).norm() <= 0.01 * output.norm())
+        return kept, bar
+    thinned = (take(each, (each.priorities > bar).nonzero().flatten()) for each in kept)
+    return list(join(thinned, chunk)), bar

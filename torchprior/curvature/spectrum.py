@@ -1,108 +1,105 @@
-"""The effective number of parameters, ``gamma = trace(H inverse(H + A))``, for groups of parameters.
+"""The effective number of parameters, ``gamma = trace(H inverse(H + A))``, and each slice's share of it.
 
-``ridge`` is the diagonal of ``A``, and ``groups`` are slices of the flat parameters.
+``ridge`` is the diagonal of ``A``, and ``slices`` cut up the flat parameters.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchprior.curvature.extrapolation import whole_gamma
+from torchprior.curvature.inspection import signs_like
+from torchprior.curvature.lanczos import Lanczos
 from torchprior.curvature.products import Curvature
 
-SKETCH = 2048  # numbers kept for each group of each Lanczos vector
-TOLERANCE = 0.03  # A probe is done when its bounds are this close,
-LONGEST = 100  # or after this many products.
+SKETCH = 2048  # numbers kept for each slice of each Lanczos vector, which gives its norm to about 3%
+LONGEST = 100  # products for one probe; later ones are better spent on a new probe
+ENOUGH = 5000  # One probe's variance is at most 2 gamma, so gammas that add up to this have an error of 2%.
 
 
-def exact(curvature: Curvature, ridge: Tensor, groups: list[slice]) -> list[float]:
-    h = curvature.dense().cpu().double()
-    full = h + ridge.cpu().double().diag()
-    if not full.isfinite().all():
-        return [math.nan] * len(groups)
-    size = full.diagonal().clamp(min=1e-150).sqrt()  # Features in unlike units must not look like a null space.
-    outer = size.outer(size)
-    inverse = torch.linalg.pinv(full / outer, rtol=torch.finfo(curvature.dtype).eps)
-    return [float((inverse * h / outer)[group].sum()) for group in groups]
+class Spectrum(NamedTuple):
+    gammas: list[float]  # for each slice
+    gamma_at: Callable[[float], float]  # the total, if all of the ridge were that many times as large
+    stiffest: float  # the largest eigenvalue of H, or a lower bound on it
 
 
-def estimate(curvature: Curvature, ridge: Tensor, groups: list[slice], products: int) -> list[float]:
-    """Estimate gamma from as many random probes as about ``products`` products with ``H`` pay for."""
-    total, probes = torch.zeros(len(groups), dtype=torch.float64), 0
+def exact(curvature: Curvature, ridge: Tensor, slices: Sequence[slice]) -> Spectrum:
+    h, ridge = curvature.dense().cpu().double(), ridge.cpu().double()
+    if not (h.isfinite().all() and ridge.isfinite().all()):
+        return Spectrum([math.nan] * len(slices), lambda _: math.nan, math.nan)
+    full = h + ridge.diag()
+    size = full.diagonal().sqrt()  # Features in unlike units must not look like a null space.
+    outer = size.outer(size).clamp(min=torch.finfo(size.dtype).tiny)
+    inverse = torch.linalg.pinv(full / outer, rtol=torch.finfo(curvature.dtype).eps, hermitian=True)
+    shares = (inverse * h / outer).sum(1)
+    whiten = ridge.clamp(min=ridge[ridge > 0].min()).rsqrt()
+    values = torch.linalg.eigvalsh(whiten[:, None] * h * whiten).clamp(min=0)
+
+    def gamma_at(factor: float) -> float:
+        return float((values / (values + factor)).sum())
+
+    return Spectrum([float(shares[part].sum()) for part in slices], gamma_at, float(torch.linalg.eigvalsh(h)[-1]))
+
+
+def estimate(curvature: Curvature, ridge: Tensor, slices: Sequence[slice], products: int, share: float) -> Spectrum:
+    """Estimate it from as many random probes as about ``products`` products with ``H`` pay for.
+
+    The result is for the whole data set, of which the curvature's sample is ``share``.
+    """
+    whiten, runs = ridge.rsqrt(), []
+    signs = signs_like(whiten, seed=0)  # All ranks must sketch alike, whatever their probes have drawn.
+    total = torch.zeros(len(slices), dtype=torch.float64, device="cpu")
     while True:
-        shares, used = _probe(curvature, ridge.rsqrt(), groups, min(products, LONGEST))
-        total, probes, products = total + shares, probes + 1, products - used - 1
-        # One probe's variance is at most 2 gamma, so a total of 5000 means an error of 2%.
-        if products < used or probes == LONGEST or not total[total != 0].lt(5000).any():
-            return (total / probes).tolist()
+        runs.append(run := Lanczos(curvature, whiten, *curvature.probe()))
+        total += _shares(run, min(products, LONGEST), signs, slices)
+        products -= len(run.diagonal) + 1
+        if products < max(1, len(run.diagonal)) or len(runs) == LONGEST or not (total[total != 0] < ENOUGH).any():
+            break
+    gammas = (total / len(runs)).tolist()
+    stiffest = float(run.eigen()[0][-1]) * float(ridge.min()) if sum(gammas) > 0 and run.diagonal else 0.0
+
+    def sampled(factor: float) -> float:
+        return fmean(_gamma(run, factor) for run in runs)
+
+    if share >= 1 or not stiffest:
+        return Spectrum(gammas, sampled, stiffest)
+    whole = whole_gamma(sampled, curvature.rank, share, curvature.size)
+    growth = whole(1) / sum(gammas)
+    return Spectrum([growth * gamma for gamma in gammas], whole, stiffest)
 
 
-def excess(curvature: Curvature, ridge: Tensor, gradient: Tensor, steps: int) -> float:
-    """Return ``gradient' inverse(H + A) gradient`` over the stiffest directions, where an optimizer's noise sits."""
-    lanczos = _Lanczos(curvature, ridge.rsqrt(), gradient)
-    for _ in lanczos.vectors(steps):
-        pass
-    return lanczos.lower
+def _gamma(run: Lanczos, factor: float) -> float:
+    """Long before the bounds meet, their geometric mean is close. Conjugate gradients give only the lower one."""
+    return math.sqrt(math.prod(run.bounds(factor)))
 
 
-def _probe(curvature: Curvature, whiten: Tensor, groups: list[slice], steps: int) -> tuple[Tensor, int]:
-    """Return one probe's gamma for each group, and the number of products used.
+def _shares(run: Lanczos, steps: int, signs: Tensor, slices: Sequence[slice]) -> Tensor | float:
+    """Run one probe, and return its gamma for each slice.
 
-    For ``b`` of covariance ``M``, gamma is the mean squared norm of ``(M + 1) ** -0.5 b``. A group's share is its
+    For ``b`` of covariance ``M``, gamma is the mean squared norm of ``(M + 1) ** -0.5 b``. A slice's share is its
     part of that norm, so it cannot be negative. Sketches of the Lanczos vectors give the parts without keeping
     the vectors.
     """
-    lanczos = _Lanczos(curvature, whiten, curvature.probe())
-    # All ranks must sketch alike, whatever their probes have drawn.
-    bits = torch.randint(2, whiten.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8)
-    signs = (2 * bits - 1).to(whiten.device)
-    sketches = [torch.stack([_sketch(signs[g] * v[g]) for g in groups]).cpu() for v in lanczos.vectors(steps)]
-    # Long before the bounds meet, their geometric mean is close. Conjugate gradients give only the lower one.
-    gamma = math.sqrt(lanczos.lower * lanczos.upper)
-    if not 0 < gamma < math.inf:
-        return torch.full((len(groups),), 0 if gamma == 0 else math.nan), len(sketches)
-    diagonal, beside = (torch.tensor(part, dtype=torch.float64) for part in (lanczos.diagonal, lanczos.beside))
-    values, vectors = torch.linalg.eigh(diagonal.diag() + beside[1:-1].diag(-1))
-    combination = vectors @ (vectors[0] * (values.clamp(min=0) + 1).rsqrt())
-    norms = (torch.stack(sketches, -1).double() @ combination).square().sum(1)
-    return gamma * norms / norms.sum(), len(sketches)
+    sketches = [torch.stack([_sketch(signs[part] * v[part]) for part in slices]) for v in run.vectors(steps)]
+    if not 0 < (gamma := _gamma(run, 1)) < math.inf:
+        return 0 if gamma == 0 else math.nan
+    values, vectors = run.eigen()
+    combination = vectors @ (vectors[0] * (values + 1).rsqrt())
+    norms = (torch.stack(sketches, -1).cpu().double() @ combination).square().sum(1)
+    return gamma * norms / norms.sum()
 
 
 def _sketch(v: Tensor) -> Tensor:
     return torch.nn.functional.pad(v, (0, SKETCH - len(v) % SKETCH)).view(-1, SKETCH).sum(0)
 
 
-class _Lanczos:
-    """Bounds ``b' inverse(M + 1) b`` from both sides, where ``M = whiten H whiten`` and ``b = whiten start``."""
-
-    def __init__(self, curvature: Curvature, whiten: Tensor, start: Tensor) -> None:
-        self.curvature, self.whiten, self.b = curvature, whiten, whiten * start
-        self.length = float(self.b.norm())
-        self.lower = self.upper = 0 * self.length
-        self.diagonal: list[float] = []
-        self.beside = [0.0]
-
-    def vectors(self, steps: int) -> Iterator[Tensor]:
-        if not 0 < self.length < math.inf:
-            return
-        v, previous = self.b / self.length, torch.zeros_like(self.b)
-        for _ in range(steps):
-            yield v
-            w = self.whiten * self.curvature.times(self.whiten * v) - self.beside[-1] * previous
-            self.diagonal.append(float(w @ v))
-            w -= self.diagonal[-1] * v
-            self.beside.append(float(w.norm()))
-            pivot = math.inf
-            for a, b in zip(self.diagonal, self.beside, strict=False):
-                pivot = max(a - b * b / pivot, 1e-30)
-            # Gauss quadrature ends the continued fraction here. Gauss-Radau adds a row with an eigenvalue of 0.
-            self.lower, self.upper = (self._fraction(math.inf), self._fraction(self.beside[-1] ** 2 / pivot + 1))
-            if not self.upper > self.lower * (1 + TOLERANCE):
-                return
-            v, previous = w / self.beside[-1], v
-
-    def _fraction(self, tail: float) -> float:
-        for a, b in zip(reversed(self.diagonal), reversed(self.beside), strict=False):
-            tail = max(a + 1 - b * b / tail, 1.0)
-        return self.length**2 / tail
+def newton_gain(curvature: Curvature, ridge: Tensor, gradient: Tensor, steps: int) -> float:
+    """Return what a Newton step would gain over the stiffest directions, where an optimizer's jitter sits."""
+    run = Lanczos(curvature, ridge.rsqrt(), gradient)
+    for _ in run.vectors(steps):
+        pass
+    return run.bounds()[0] / 2

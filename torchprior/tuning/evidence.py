@@ -6,22 +6,24 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from torchprior.attachment import Priors, terms_of
+from torchprior.attachment import Priors, bears_any_strength, terms_of
 from torchprior.core.state import check_format
 from torchprior.core.term import Term
-from torchprior.core.terms import whole_number
-from torchprior.curvature.likelihood import Likelihood
+from torchprior.core.terms import Terms, whole_number
+from torchprior.curvature.objective import Objective
 from torchprior.priors.gaussian import GaussianPrior
-from torchprior.tuning import ranks
-from torchprior.tuning.survey import Survey
+from torchprior.priors.values import widened
+from torchprior.tuning import mackay
+from torchprior.tuning.ranks import refuse_shards
+from torchprior.tuning.survey import Survey, Tuned
 
-FORMAT = 1  # of the saved state
-UPDATES = 8  # They are spread from 10% to 80% of the epochs, which leaves time to settle.
-START = (1e-3, 1e-2)  # the range of the first precision, times the weights' mean square
-FIRST_CHANGE, CHANGE = 1e4, 4.0  # the most by which one update moves a strength
+FORMAT = 2  # of the saved state
+UPDATES = 8  # Each needs time in between for the weights to follow.
+FIRST, LAST = 0.1, 0.8  # The updates are spread between these shares of the epochs, which leaves time to settle.
+COST = 0.5  # of all measurements together, as a share of the training's
+START = 18  # Priors start this many times as wide as the weights, so that none can kill a network that is untrained.
 
 
 class EvidenceTuner:
@@ -29,12 +31,12 @@ class EvidenceTuner:
 
     The update is :math:`1 / \sigma^2 = \gamma / \lVert w - \mu \rVert^2`, where :math:`\gamma` is the number of
     parameters that the data determine. It covers each Gaussian prior that has one number as its scale or
-    strength. It starts them weak, between 10 and 32 times as wide as the weights, so that none can kill the
-    network before the first update.
+    strength. It starts them weak, whatever that number, so that none can kill the network before the first update.
 
     Args:
         priors: From :func:`attach`, with a ``dataset_size``.
-        loss_fn: A mean-reduced ``MSELoss``, ``CrossEntropyLoss`` or ``BCEWithLogitsLoss``, or its functional form.
+        loss_fn: The training loss, as ``loss_fn(output, target)``: a squared error, or any mean negative
+            log-likelihood that is smooth and convex in the output.
         loader: The training batches.
         epochs: The length of the run. Call :meth:`step` after each epoch, on every rank.
         forward: ``forward(model, batch) -> (output, target)``, for batches other than ``(input, target)``.
@@ -44,6 +46,7 @@ class EvidenceTuner:
             ``strength`` under the name of each prior's first parameter.
 
     Example:
+        >>> import torch
         >>> from torchprior import attach
         >>> x = torch.randn(500, 20)
         >>> y = x @ torch.tensor([[0.5], [-0.5]] * 10) + 0.2 * torch.randn(500, 1)
@@ -69,128 +72,129 @@ class EvidenceTuner:
         epochs: int,
         forward: Callable[[nn.Module, Any], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
-        self._attached = attached = terms_of(priors)
-        self._epochs, self._epoch = whole_number("epochs", epochs), 0
+        self._priors, self._terms = priors, terms_of(priors)
+        terms, epochs = self._terms, whole_number("epochs", epochs)
+        self._schedule = {max(1, round(epochs * (FIRST + (LAST - FIRST) * i / (UPDATES - 1)))) for i in range(UPDATES)}
+        self._epoch = 0
         self.history: list[dict[str, Any]] = []
-        likelihood = Likelihood(loss_fn)
-        self._regression = likelihood.kind == "mse"
-        ranks.refuse_shards(attached, "EvidenceTuner")
-        if attached.dataset_size is None:
+        refuse_shards(terms, "EvidenceTuner")
+        if terms.dataset_size is None:
             raise ValueError("EvidenceTuner needs the size of the data. Pass dataset_size= to attach.")
-        if attached.mse_noise is not None and not self._regression:
-            raise ValueError("mse_noise declares that the loss is mse_loss, and it is not. Leave mse_noise out.")
-        self._groups: dict[str, list[Term]] = {}
-        firsts: dict[int, str] = {}
-        for term in filter(_is_tunable, attached):
-            self._groups.setdefault(firsts.setdefault(term.source, term.name), []).append(term)
+        self._tuned = _tunable_priors(terms)
+        fixed = [(t, part) for t in terms.live() for i, part in enumerate(t.parts) if not _is_tunable(t, i)]
         if not self._live():
             raise ValueError(
-                "EvidenceTuner has no prior to tune. Attach to trainable parameters a GaussianPrior with one "
+                "EvidenceTuner has no prior to tune. Attach to stored, trainable parameters a GaussianPrior with one "
                 "number above 0 as its scale or strength."
             )
-        self._survey = Survey(attached, likelihood, loader, forward, epochs / len(self._schedule()))
-        if others := [term for term in attached.live() if not _is_tunable(term)]:
+        objective = Objective(terms.model, loss_fn, loader, forward, terms.dataset_size)
+        self._has_noise = objective.likelihood.has_noise
+        if terms.mse_noise is not None and not self._has_noise:
+            raise ValueError("mse_noise declares that the loss is a squared error, and it is not. Leave mse_noise out.")
+        self._survey = Survey(terms, objective, COST * epochs / len(self._schedule))
+        if fixed:
             warnings.warn(
-                f"EvidenceTuner tunes only Gaussian priors with one scale. {others[0].parts[0].prior!r} on "
-                f"{others[0].name!r}, and any others, keep their strengths.",
+                f"EvidenceTuner tunes only Gaussian priors with one scale, on stored weights. {fixed[0][1].prior!r} "
+                f"on {fixed[0][0].name!r}, and any others, keep the scale or strength that you gave them.",
                 stacklevel=2,
             )
-        for name, terms in self._live().items():
-            if square := sum(float(t.param.detach().float().square().sum()) for t in terms):
-                natural = self._unit() * sum(t.param.numel() for t in terms) / square
-                self._set(name, min(max(self._strength(name), START[0] * natural), START[1] * natural))
+        self._start_weak()
 
-    def _schedule(self) -> set[int]:
-        return {max(1, round(self._epochs * (0.1 + 0.7 * i / (UPDATES - 1)))) for i in range(UPDATES)}
-
-    def _live(self) -> dict[str, list[Term]]:
-        groups = {name: [t for t in terms if t.param.requires_grad] for name, terms in self._groups.items()}
-        return {name: terms for name, terms in groups.items() if terms}
-
+    @property
     def _unit(self) -> float:
-        assert self._attached.unit is not None
-        return self._attached.unit
+        assert self._terms.unit is not None
+        return self._terms.unit
 
-    def _strength(self, name: str) -> float:
-        return float(self._groups[name][0].parts[0].strength)
+    def _live(self) -> dict[str, Tuned]:
+        """Return the priors that are on trainable weights, with those weights alone."""
+        live = {name: [t for t in prior.terms if t.param.requires_grad] for name, prior in self._tuned.items()}
+        return {name: Tuned(terms, self._tuned[name].index) for name, terms in live.items() if terms}
 
     def _set(self, name: str, strength: float) -> None:
-        for term in self._groups[name]:
-            self._attached.set_strength(term, 0, strength)
+        for term in self._tuned[name].terms:
+            self._terms.set_strength(term, self._tuned[name].index, strength)
+
+    def _start_weak(self) -> None:
+        for name, prior in self._live().items():
+            if prior.strength != prior.terms[0].stated[prior.index].strength:
+                continue  # The priors have loaded the state of a run that is under way.
+            square = sum(float(widened(term.param.detach()).square().sum()) for term in prior.terms)
+            if 0 < square < math.inf:
+                self._set(name, self._unit * sum(term.param.numel() for term in prior.terms) / square / START**2)
 
     def step(self) -> None:
         """Count an epoch, and update the priors if it is time. The model is left as it was found."""
-        if self._epoch + 1 in self._schedule() and self._live():
-            self._update()
+        if self._epoch + 1 in self._schedule and (live := self._live()):
+            self._update(live)
         self._epoch += 1
 
-    def _update(self) -> None:
-        attached, groups = self._attached, self._live()
-        attached.check_model()
-        squares = torch.tensor([sum(float(t.distance().square().sum()) for t in terms) for terms in groups.values()])
-        mean = ranks.total(squares) / ranks.count()
-        if ranks.total(((squares - mean).abs() > 1e-4 * mean).sum()):
-            raise RuntimeError("The ranks hold different weights. EvidenceTuner needs copies of one model, as in DDP.")
-        found = self._survey.measure(list(groups.values()), self._epoch)
-        if not math.isfinite(sum(found.gammas) + found.squared_error + mean.sum()):
+    def _update(self, live: Mapping[str, Tuned]) -> None:
+        terms = self._terms
+        terms.check_model()
+        found = self._survey.measure(list(live.values()), self._epoch)
+        if not found.is_finite():
             warnings.warn("The model's outputs are not finite, so EvidenceTuner leaves the priors alone.", stacklevel=3)
             return
-        if self._regression and found.squared_error > 0:
-            size = attached.dataset_size or 1
-            attached.set_mse_noise(math.sqrt(found.squared_error / max(size - sum(found.gammas), 0.05 * size)))
-        bound = CHANGE if self.history else FIRST_CHANGE
-        for name, gamma, square, effect in zip(groups, found.gammas, mean.tolist(), found.effects, strict=False):
-            if square > 0 and gamma > 0:
-                # MacKay's update takes the curvature as fixed, and leaves a separable classifier underconfident.
-                # The evidence's full gradient leaves it overconfident. Halfway between them predicts best.
-                old, new = self._strength(name), self._unit() * gamma * (1 - found.separation / 2) / square
-                # Weights whose size does not reach the output, as before a normalisation, would shrink for ever.
-                self._set(name, min(max(new, old / bound), old * (1 if effect < 0.02 else bound)))
-        strengths = {name: self._strength(name) for name in self._groups}
+        if self._has_noise and found.loss > 0:
+            assert terms.dataset_size is not None
+            terms.revise_mse_noise(math.sqrt(mackay.noise_variance(found) * terms.dataset_size / found.observations))
+        is_first, is_stable = not self.history, bears_any_strength(self._priors)
+        new = mackay.strengths(found, self._unit, is_first=is_first, has_noise=self._has_noise, is_stable=is_stable)
+        for name, strength in zip(live, new, strict=True):
+            self._set(name, strength)
+        strengths = {name: prior.strength for name, prior in self._tuned.items()}
         self.history.append(
             {
                 "epoch": self._epoch + 1,
-                "effective_parameters": sum(found.gammas),
-                "mse_noise": attached.mse_noise,
-                "scale": {name: math.sqrt(self._unit() / strength) for name, strength in strengths.items()},
+                "effective_parameters": found.gamma,
+                "mse_noise": terms.mse_noise,
+                "scale": {name: math.sqrt(self._unit / strength) for name, strength in strengths.items()},
                 "strength": strengths,
             }
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a resumed run needs, as plain data."""
-        return {
-            "kind": "EvidenceTuner",
-            "format": FORMAT,
-            "epoch": self._epoch,
-            "strength": {name: self._strength(name) for name in self._groups},
-            "mse_noise": self._attached.mse_noise,
-            "history": copy.deepcopy(self.history),
-        }
+        """Return the tuner's progress, as plain data. Save the priors' state beside it."""
+        # torch.distributed.checkpoint would take a list of dicts apart, and a fresh tuner's has no keys to fill.
+        history = tuple(copy.deepcopy(self.history))
+        names = tuple(self._tuned)
+        return {"kind": "EvidenceTuner", "format": FORMAT, "epoch": self._epoch, "names": names, "history": history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over a saved state, and give the priors the strengths that it had reached."""
-        check_format(state, "EvidenceTuner", FORMAT, ("epoch", "strength", "mse_noise", "history"))
-        if state["strength"].keys() != self._groups.keys():
+        """Take over a saved state, before or after the priors' own. They get the last update's strengths."""
+        check_format(state, "EvidenceTuner", FORMAT, ("epoch", "history"))
+        is_old = state["format"] == 1
+        check_format(state, "EvidenceTuner", FORMAT, ("strength", "mse_noise") if is_old else ("names",))
+        if (names := list(state["strength" if is_old else "names"])) != list(self._tuned):
             raise ValueError(
-                f"This state tunes the priors on {list(state['strength'])}, and this tuner those on "
-                f"{list(self._groups)}. Nothing was loaded. Attach the priors as in the saved run."
+                f"This state tunes the priors on {names}, and this tuner those on {list(self._tuned)}. "
+                "Nothing was loaded. Attach the priors as in the saved run."
             )
-        for name, strength in state["strength"].items():
-            self._set(name, strength)
-        self._epoch = state["epoch"]
-        self._attached.set_mse_noise(state["mse_noise"])
-        self.history = copy.deepcopy(state["history"])
+        history = copy.deepcopy(list(state["history"]))
+        if reached := state if is_old else history and history[-1]:
+            self._terms.revise_mse_noise(reached["mse_noise"])
+            for name in names:
+                self._set(name, reached["strength"][name])
+        self._epoch, self.history = state["epoch"], history
 
 
-def _is_tunable(term: Term) -> bool:
-    prior = term.parts[0].prior
-    if len(term.parts) > 1 or not isinstance(prior, GaussianPrior):
+def _tunable_priors(terms: Terms) -> dict[str, Tuned]:
+    """Return each under the name of its first parameter, with its place in the stack if that name is taken."""
+    by_source: dict[tuple[int, int], Tuned] = {}
+    for term in terms:
+        for index in range(len(term.parts)):
+            if _is_tunable(term, index):
+                by_source.setdefault((term.source, index), Tuned([], index)).terms.append(term)
+    named: dict[str, Tuned] = {}
+    for prior in by_source.values():
+        name = prior.terms[0].name
+        named[f"{name}[{prior.index}]" if name in named else name] = prior
+    return named
+
+
+def _is_tunable(term: Term, index: int) -> bool:
+    prior, strength = term.parts[index].prior, term.parts[index].strength
+    if term.computed or not isinstance(prior, GaussianPrior):
         return False
-    return isinstance(prior.strength if prior.scale is None else prior.scale, float) and _is_positive(
-        term.parts[0].strength
-    )
-
-
-def _is_positive(strength: Any) -> bool:
-    return isinstance(strength, float) and strength > 0
+    is_one_number = isinstance(prior.strength if prior.scale is None else prior.scale, float)
+    return is_one_number and isinstance(strength, float) and strength > 0

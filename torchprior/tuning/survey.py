@@ -1,179 +1,159 @@
-"""Measures a model on its training data, for about half of what the training itself costs."""
+"""Measures a model and its priors on the training data, for ``EvidenceTuner``."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.curvature import inspection, spectrum
-from torchprior.curvature.likelihood import Likelihood
-from torchprior.curvature.products import Curvature
-from torchprior.curvature.sample import Scan, can_split, scan
-from torchprior.kernels.batch import wide_dtype
-from torchprior.tuning import ranks
+from torchprior.curvature import calibration, ranks, scaling, spectrum
+from torchprior.curvature.objective import Objective, Reading
+from torchprior.curvature.products import Curvature, flat
+from torchprior.priors.gaussian import Quadratic
+from torchprior.priors.values import distance, widened
+from torchprior.tuning.mackay import Group, Measurement
 
-SHARE = 0.6  # of the training's cost
-SAMPLE = (256, 4096)  # fewest and most examples kept on a rank
-PRODUCTS = 16  # at least, per measurement
-GRAPH = 16 << 20  # Small batches are joined until their graph takes this many bytes.
-DENSE = 64  # With no more parameters than this, gamma is exact.
+# An exact gamma takes a product for each weight. It is always worth it for the fewest, and never beyond the most.
+FEWEST_EXACT, MOST_EXACT = 64, 1024
+EXACT_PER_PRIOR = 8  # Random probes cannot tell apart priors on fewer weights than this.
+JITTER_PRODUCTS = 8  # An optimizer's jitter sits in the stiffest directions, which Lanczos finds first.
+MOST_JITTER = 0.9  # of the loss; the estimate rests on a linear model, which must not explain all of it away
+DRIFT = 1e-4  # the relative difference in squared weights at which ranks hold different models
+HELD = 1e30  # the curvature that stands for a weight that cannot move
 
 
-class Measurement(NamedTuple):
-    gammas: list[float]  # for each group, then for all other parameters
-    squared_error: float
-    separation: float  # see Likelihood.separation
-    effects: list[float]  # for each group, see effect_of_doubling
+@dataclass(frozen=True)
+class Tuned:
+    """One Gaussian prior: the part at ``index`` of each of these terms."""
+
+    terms: list[Term]
+    index: int
+
+    @property
+    def strength(self) -> float:
+        return float(self.terms[0].parts[self.index].strength)
 
 
 class Survey:
-    """``interval`` is the number of epochs that pays for one measurement."""
+    """Each measurement costs about as much as ``epochs`` of training."""
 
-    def __init__(
-        self, attached: Terms, likelihood: Likelihood, loader: Iterable, forward: Callable | None, interval: float
-    ) -> None:
-        if isinstance(loader, Iterator) or not isinstance(loader, Iterable):
-            raise TypeError(f"The loader is read many times: pass a DataLoader or a list, not {type(loader).__name__}.")
-        self.attached, self.likelihood, self.loader = attached, likelihood, loader
-        self._forward = forward or _inputs_and_targets
-        # DDP's forward would prepare for a backward pass that never comes.
-        self.model = getattr(attached.model, "_orig_mod", attached.model)
-        if isinstance(self.model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            self.model = self.model.module
-        with inspection.inspecting(self.model, loader, 0):
-            seen = scan(loader, self.forward, likelihood, 1, 0)
-            self._check_size(seen)
-            batch = next(iter(loader))
-            self._set_budget(seen, batch, interval)
-            self._check_derivatives(batch)
+    def __init__(self, terms: Terms, objective: Objective, epochs: float) -> None:
+        self._terms, self._objective, self._budget = terms, objective, objective.plan(epochs)
 
-    def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
-        result = self._forward(self.model, batch)
-        if not (isinstance(result, tuple | list) and len(result) == 2 and all(map(torch.is_tensor, result))):
-            raise TypeError(
-                "EvidenceTuner needs two tensors per batch. Pass forward(model, batch) -> (output, target)."
-            )
-        return result[0], result[1]
-
-    def _check_size(self, seen: Scan) -> None:
-        size, count = self.attached.dataset_size, ranks.count()
-        assert size is not None
-        # drop_last loses up to a batch on each rank, and DistributedSampler repeats up to an example.
-        lost = seen.batches if getattr(self.loader, "drop_last", False) else seen.examples if count > 1 else math.inf
-        local = [seen.targets, seen.targets / max(lost, 1), seen.batches == 0]
-        found, slack, empty = ranks.total(torch.tensor(local, dtype=torch.float64)).tolist()
-        if empty or all(abs(found - copies * size) > slack for copies in (1, count)):
-            raise ValueError(
-                f"dataset_size is {size:,}, but the loader gives {found:,.0f} targets. It must count the terms that "
-                "the loss averages over on the whole training set: examples, tokens, or values for mse_loss."
-            )
-
-    def _check_derivatives(self, batch: Any) -> None:
-        params = [param for param in self.model.parameters() if param.requires_grad]
-        try:
-            curvature = Curvature(params, [(batch, torch.ones(1))], self.forward, self.likelihood, lambda v: v)
-            curvature.times(curvature.probe())
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise ValueError(
-                f"EvidenceTuner must differentiate the model twice, and torch cannot: {error} "
-                "Replace or freeze that layer, as with Embedding and a mean in place of EmbeddingBag."
-            ) from error
-
-    def _set_budget(self, seen: Scan, batch: Any, interval: float) -> None:
-        """Size the sample and the number of products. Costs are counted, not timed, so that runs repeat."""
-        params = [param for param in self.model.parameters() if param.requires_grad]
-        with torch.no_grad():
-            size = len(self.forward(batch)[0])
-        memory = inspection.graph_bytes(lambda: self.forward(batch), params) / size + 1
-        self.chunk = max(size, int(GRAPH / memory)) if can_split(batch, self.forward) else 0
-        # In units of a step's fixed overhead. A product costs 2.3 steps, or 1.3 when its one graph is kept.
-        example = (sum(param.numel() for param in params) + 30 * memory) / 4e6
-        budget = (SHARE * interval - 1 / 3) * (seen.batches + seen.examples * example)
-        affordable = int(budget / PRODUCTS / 2.3 / (1 / (self.chunk or size) + example))
-        self.limit = min(max(affordable, SAMPLE[0]), SAMPLE[1], seen.examples)
-        graphs = math.ceil(self.limit / (self.chunk or size))
-        products = budget / (1.3 if graphs == 1 else 2.3) / (graphs + self.limit * example)
-        products, partial = ranks.total(torch.tensor([products, self.limit < seen.examples])).tolist()
-        self.products, self.complete = max(PRODUCTS, int(products / ranks.count())), not partial
-
-    def measure(self, groups: Sequence[Sequence[Term]], seed: int) -> Measurement:
-        tuned = [term.param for group in groups for term in group]
-        known = set(map(id, tuned))
-        params = [*tuned, *(p for p in self.model.parameters() if p.requires_grad and id(p) not in known)]
-        ends = torch.tensor([0, *(sum(term.param.numel() for term in group) for group in groups)]).cumsum(0).tolist()
-        slices = list(map(slice, ends, [*ends[1:], None]))
-        with inspection.inspecting(self.model, self.loader, seed * ranks.count() + ranks.index()):
-            seen = scan(self.loader, self.forward, self.likelihood, self.limit, self.chunk)
-            weight = self.attached.dataset_size / ranks.total(torch.tensor(float(seen.targets))).item()  # type: ignore[operator]
-            fit = weight * ranks.total(seen.fit)
-            sample = [(batch, weight * weights) for batch, weights in seen.sample]
-            effects = torch.zeros(len(groups))
-            for row, group in enumerate(groups if sample else ()):
-                effects[row] = effect_of_doubling(self.model, lambda: self.forward(sample[0][0])[0], group)
-            curvature = Curvature(params, sample, self.forward, self.likelihood, ranks.total)
-            ridge = self._ridge(params).to(params[0].device, curvature.dtype)
+    def measure(self, priors: Sequence[Tuned], seed: int) -> Measurement:
+        objective = self._objective
+        with objective.inspecting(seed):
+            reading = objective.read(self._budget.examples)
+            telling, is_linear = self._shape(priors, reading)
+            sets = list(dict.fromkeys(tuple(terms) for terms, _ in telling))  # Stacked priors share theirs.
+            params = list(dict.fromkeys([*(term.param for terms in sets for term in terms), *objective.params]))
+            ends = accumulate(sum(term.param.numel() for term in terms) for terms in sets)
+            slices = [slice(*pair) for pair in pairwise([0, *ends, None])]
+            curvature, ridge = objective.curvature(params, reading), flat([self._ridge(param) for param in params])
             # Lanczos needs a prior on everything. Where there is none, the weakest tuned one stands in.
-            proper = torch.where(ridge > 0, ridge, ridge[: ends[-1]].min())
-            if len(ridge) <= max(DENSE, min(self.products, 4 * DENSE)):
-                gammas = spectrum.exact(curvature, ridge, slices)
+            proper = torch.where(ridge > 0, ridge, min(prior.strength for prior in priors))
+            products = int(self._budget.products)
+            if len(ridge) <= min(max(FEWEST_EXACT, products, EXACT_PER_PRIOR * len(sets)), MOST_EXACT):
+                found = spectrum.exact(curvature, ridge, slices)
             else:
-                gammas = spectrum.estimate(curvature, proper, slices, self.products)
-            squared_error = float(fit[0])
-            if self.likelihood.kind == "mse" and self.complete:
-                # The noise is that of the best fit nearby, not of wherever the optimizer has just jumped.
-                distances = torch.cat([t.distance().flatten().to(ridge) for group in groups for t in group])
-                gradient = -curvature.pull()
-                gradient[: ends[-1]] += ridge[: ends[-1]] * distances
-                gradient[ends[-1] :] = 0
-                squared_error -= min(spectrum.excess(curvature, proper, gradient, 8), 0.9 * squared_error)
-        effects = ranks.total(effects) / ranks.count()
-        return Measurement(gammas, squared_error, self.likelihood.separation(fit), effects.tolist())
+                share = 1 if reading.is_complete else reading.share
+                found = spectrum.estimate(curvature, proper, slices, products, share)
+            loss, gamma, likelihood = reading.loss, sum(found.gammas), objective.likelihood
+            if likelihood.is_quadratic and reading.is_complete:
+                loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
+            gammas = dict(zip(sets, found.gammas, strict=False))
+            return Measurement(
+                groups=[
+                    self._group(Tuned(terms, prior.index), gammas[tuple(terms)], is_scale_free)
+                    for prior, (terms, is_scale_free) in zip(priors, telling, strict=True)
+                ],
+                gamma=gamma,
+                gamma_at=found.gamma_at,
+                stiffest=found.stiffest,
+                loss=loss,
+                observations=objective.observations,
+                weights=len(ridge),
+                load=min(gamma * reading.share / max(curvature.rank, 1), 1),
+                is_linear=is_linear,
+                overconfidence=calibration.overconfidence(curvature, gamma) if likelihood.is_classifier else None,
+            )
 
-    def _ridge(self, params: Sequence[Tensor]) -> Tensor:
-        """Return the priors' curvature, in the units of the summed loss at a noise of 1."""
-        terms = {id(term.param): term for term in self.attached}
-        factor = self.attached.dataset_size / (2 if self.likelihood.kind == "mse" else 1)  # type: ignore[operator]
-        parts = []
-        for param in params:
-            part = torch.zeros_like(param, dtype=wide_dtype(param.dtype))
-            if term := terms.get(id(param)):
-                part += factor * sum(each.curvature() for each in term.placed())
-                if term.sparse:  # A weight that is held at zero is not free.
-                    part.masked_fill_(term.distance() == 0, 1e30)
-            parts.append(part.flatten().to(params[0].device))
-        return torch.cat(parts)
+    def _shape(self, priors: Sequence[Tuned], reading: Reading) -> tuple[list[tuple[list[Term], bool]], bool]:
+        """Return :func:`_telling` for each prior, and whether the model is linear in the tuned weights."""
+        distances: dict[Tensor, Tensor] = {term.param: term.distance() for prior in priors for term in prior.terms}
+        self._refuse_unlike_ranks(distances.values())
+        effects = scaling.Effects(self._objective, reading.first_batch, distances)
+        is_linear = scaling.is_linear(self._objective, reading.first_batch, distances)
+        return [_telling(prior, effects) for prior in priors], is_linear
+
+    def _refuse_unlike_ranks(self, distances: Iterable[Tensor]) -> None:
+        if ranks.count() > 1:
+            square = sum(map(_square, distances))
+            mean = self._objective.totals(square)[0] / ranks.count()
+            if self._objective.totals(abs(square - mean) > DRIFT * mean)[0]:
+                raise RuntimeError("The ranks hold different weights. EvidenceTuner needs copies of one, as in DDP.")
+
+    def _ridge(self, param: Tensor) -> Tensor:
+        """Return the curvature of the priors on ``param``."""
+        ridge = torch.zeros_like(widened(param.detach()))
+        if (term := self._terms.of.get(param)) and not term.computed:
+            ridge += sum(part.curvature() for part in term.placed())
+            if term.sparse:
+                ridge.masked_fill_(term.distance() == 0, HELD)
+        return ridge
+
+    def _jitter(self, curvature: Curvature, ridge: Tensor) -> float:
+        """Return how much of the loss is due to where the optimizer has just jumped, and is not noise in the data."""
+        gradient, ridge, sizes = curvature.gradient(), ridge.clone(), [param.numel() for param in curvature.params]
+        for param, piece, stiffness in zip(curvature.params, gradient.split(sizes), ridge.split(sizes), strict=True):
+            if (term := self._terms.of.get(param)) is None:
+                continue
+            if not term.computed and all(isinstance(part, Quadratic) for part in term.parts):
+                piece += self._terms.multiplier * _pull(term).flatten().to(piece)
+            else:
+                stiffness.fill_(HELD)  # A prior of unknown curvature balances the data's gradient here.
+        return spectrum.newton_gain(curvature, ridge, gradient, JITTER_PRODUCTS)
+
+    def _group(self, prior: Tuned, gamma: float, is_scale_free: bool) -> Group:
+        """Describe one prior, given the gamma of its weights.
+
+        Stacked Gaussians act as one, centred between their ``loc``. Each takes its share of gamma, and counts as
+        nearer than that centre if the weights lie on its side. A prior that stands alone is its own centre.
+        """
+        own = joint = apart = share = 0.0
+        for term in prior.terms:
+            curvature = sum(part.curvature() for part in term.placed())
+            from_loc = distance(term.param.detach(), term.placed()[prior.index].loc)
+            from_centre = from_loc if len(term.parts) == 1 else _pull(term) / curvature
+            own, joint = own + _square(from_loc), joint + _square(from_centre)
+            apart += _square(from_loc - from_centre)
+            share += float((prior.strength / curvature * torch.ones_like(from_loc)).sum())
+        share /= max(sum(term.param.numel() for term in prior.terms), 1)
+        square = own * joint / (joint + apart) if apart else own
+        if ranks.count() > 1:  # Copies may differ in their last bits, and the strengths must not.
+            square = self._objective.totals(square)[0] / ranks.count()
+        return Group(prior.strength, gamma * share, square, is_scale_free)
 
 
-def _inputs_and_targets(model: nn.Module, batch: Any) -> Any:
-    if not (isinstance(batch, tuple | list) and len(batch) == 2):
-        return None
-    device = next(model.parameters()).device
-    inputs, targets = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
-    return model(inputs), targets
+def _telling(prior: Tuned, effects: scaling.Effects) -> tuple[list[Term], bool]:
+    """Return the terms whose size tells of the prior's scale. If there are none, return all and say so.
 
-
-@torch.no_grad()
-def effect_of_doubling(model: nn.Module, run: Callable[[], Tensor], terms: Sequence[Term]) -> float:
-    """Return how far the output moves, against its spread, when these weights go twice as far from ``loc``.
-
-    Batch normalisation works on the batch's own statistics here, as in training, where it undoes any scaling.
+    Weights before a normalisation shrink under any prior, and the output stays as it is.
     """
-    with ExitStack() as undo:
-        for module in model.modules():
-            if isinstance(module, nn.modules.batchnorm._NormBase):
-                for name in ("running_mean", "running_var"):
-                    undo.callback(setattr, module, name, getattr(module, name))
-                    setattr(module, name, None)
-        before = run().float()
-        for term in terms:
-            undo.callback(setattr, term.param, "data", term.param.data)
-            term.param.data = term.param.data + term.distance().to(term.param.dtype)
-        return float((run().float() - before).norm() / (before - before.mean()).norm())
+    telling = [term for term in prior.terms if not effects.is_negligible([term.param])]
+    if not telling or effects.is_negligible([term.param for term in prior.terms]):
+        return prior.terms, True
+    return telling, False
+
+
+def _square(tensor: Tensor) -> float:
+    return float(tensor.square().sum())
+
+
+def _pull(term: Term) -> Tensor:
+    """Return the gradient of the quadratic terms in the penalty."""
+    first, *others = (part.curvature() * distance(term.param.detach(), part.loc) for part in term.placed())
+    return sum(others, first)

@@ -1,0 +1,188 @@
+"""A model, a loss and the training data: checked once, then measured as often as needed."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from torchprior.curvature import budget, links, loaders, ranks
+from torchprior.curvature.batches import can_split, join
+from torchprior.curvature.inspection import inspecting
+from torchprior.curvature.likelihood import Counts, Likelihood, refuse_indefinite
+from torchprior.curvature.products import Curvature
+from torchprior.curvature.sample import Part, scan
+from torchprior.curvature.symmetry import refuse_asymmetry
+
+ENDLESS = 2  # A loader that passes its length, if it has one, and this many times dataset_size, is not read on.
+FIRST_BATCHES = 16  # tried for one with a finite loss, since all the targets in a batch may be masked
+
+
+class Epoch(NamedTuple):
+    batches: int
+    counts: Counts
+    cut_short: bool
+
+
+class Reading(NamedTuple):
+    first_batch: Any
+    sample: list[Part]
+    loss: float  # the mean over all the data
+    share: float  # the sample's size over the data set's; above 1 if several ranks hold the same examples
+    is_complete: bool  # All that the loader gave is in the sample.
+
+
+class Objective:
+    """The mean loss over the whole training set, on all ranks together.
+
+    Attributes:
+        batch_size: The number of rows in a batch.
+        chunk: The number of rows up to which batches may be joined, or None if they must stay as they are.
+        observations: The number of unmasked terms in the training set.
+    """
+
+    def __init__(
+        self, model: nn.Module, loss_fn: Callable, loader: Iterable, forward: Callable | None, dataset_size: int
+    ) -> None:
+        loaders.refuse_one_shot(loader)
+        if not callable(loss_fn) or isinstance(loss_fn, type):
+            raise TypeError(f"loss_fn must be a function of (output, target), such as nn.MSELoss(), got {loss_fn!r}.")
+        self.model, self._loader, self._forward = _unwrapped(model), loader, forward or _inputs_and_targets
+        self._link = links.NONE
+        with self.inspecting(0):
+            batches = iter(loader)
+            read = self._read_first_batch(batches, loss_fn, dataset_size)
+            self._epoch = self._count(chain(read, batches), dataset_size)
+        self.observations = self._check_size(dataset_size)
+
+    @property
+    def params(self) -> list[Tensor]:
+        return [param for param in self.model.parameters() if param.requires_grad]
+
+    @contextmanager
+    def inspecting(self, seed: int) -> Iterator[None]:
+        """Everything that runs the model or reads the loader belongs in here."""
+        with inspecting(self.model, seed * ranks.count() + ranks.index()), loaders.borrowed(self._loader):
+            yield
+
+    def forward(self, batch: Any) -> tuple[Tensor, Tensor]:
+        result = self._forward(self.model, batch)
+        if not (isinstance(result, tuple | list) and len(result) == 2 and all(map(torch.is_tensor, result))):
+            raise TypeError("Each batch must give two tensors. Pass forward(model, batch) -> (output, target).")
+        return self._link.undo(torch.atleast_1d(result[0])), torch.atleast_1d(result[1])
+
+    def total(self, value: Tensor) -> Tensor:
+        """Add ``value`` up over all ranks."""
+        return value if ranks.count() == 1 else ranks.total(value, next(self.model.parameters()).device)
+
+    def totals(self, *values: float) -> list[float]:
+        return self.total(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
+
+    def _read_first_batch(self, batches: Iterator, loss_fn: Callable, dataset_size: int) -> list[Any]:
+        """Learn the loss and the model's needs from the first batch that shows them. Return the batches read."""
+        read = []
+        for batch in batches:
+            read.append(batch)
+            output, target = self.forward(batch)
+            if Likelihood.is_finite(loss_fn, output, target) or len(read) == FIRST_BATCHES:
+                break
+        if not read:
+            raise _wrong_size(dataset_size, "0")
+        self._link = links.find(loss_fn, output, target)
+        output = self._link.undo(output)
+        self.likelihood = Likelihood(self._link.loss(loss_fn), output, target)
+        refuse_asymmetry(output, self.params)
+        self.batch_size = len(output)
+        del output
+        self._bytes = budget.bytes_per_example(lambda: self.forward(batch), self.batch_size, self.params)
+        splits = can_split(batch, self.forward, self.likelihood)
+        self.chunk = budget.rows_per_graph(self.batch_size, self._bytes) if splits else None
+        return read
+
+    @torch.no_grad()
+    def _count(self, batches: Iterator, dataset_size: int) -> Epoch:
+        length, read, counts = loaders.length(self._loader), 0, Counts(0, 0, 0)
+
+        def counted() -> Iterator:
+            nonlocal read
+            for batch in batches:
+                read += 1
+                yield batch
+
+        for batch in join(counted(), self.chunk):
+            at, hessian = self.likelihood.derivatives(*self.forward(batch))
+            refuse_indefinite(hessian)
+            counts = Counts(*map(sum, zip(counts, self.likelihood.counts(at, hessian), strict=True)))
+            if read > length and min(self._candidates(counts)) > ENDLESS * dataset_size:
+                return Epoch(read, counts, cut_short=True)
+        return Epoch(read, counts, cut_short=False)
+
+    def _candidates(self, counts: Counts) -> list[float]:
+        return [getattr(counts, name) for name in self.likelihood.means_over]
+
+    def _check_size(self, dataset_size: int) -> float:
+        """Raise unless the loader bears out ``dataset_size``. Return the number of observations."""
+        epoch = self._epoch
+        # drop_last loses up to a batch on each rank, and samplers that split the data pad it by up to one.
+        inexact = loaders.drops_last(self._loader) or ranks.count() > 1
+        slack = self.batch_size / epoch.counts.rows if inexact else 0
+        cut_short, slack, *totals = self.totals(epoch.cut_short, slack / ranks.count(), *epoch.counts)
+        counts = Counts(*totals)
+        if cut_short:
+            raise ValueError(
+                f"The loader has given more than {ENDLESS} times dataset_size, {dataset_size:,}, and has not ended. "
+                "Correct dataset_size, or pass a loader that ends after one pass over the training set, as "
+                "list(itertools.islice(loader, batches)) does."
+            )
+        for found in self._candidates(counts):
+            for copies in (1, ranks.count()):  # Each rank may read its own part of the data, or all of it.
+                if math.isclose(found, copies * dataset_size, rel_tol=1e-4, abs_tol=slack * found):
+                    return counts.unmasked * dataset_size / found
+        raise _wrong_size(dataset_size, f"{self._candidates(counts)[0]:,.0f}")
+
+    def plan(self, epochs: float) -> budget.Budget:
+        """Return what a measurement may use if it is to cost as much as ``epochs`` of training."""
+        weights, rows = sum(param.numel() for param in self.params), self.chunk or self.batch_size
+        own = budget.plan(epochs, self._epoch.batches, int(self._epoch.counts.rows), rows, weights, self._bytes)
+        return own._replace(products=self.totals(own.products)[0] / ranks.count())  # All must take as many.
+
+    def read(self, examples: int) -> Reading:
+        """Read the data once, and keep about so many examples on each rank."""
+        batches = iter(self._loader)
+        first = next(batches)
+        seen = scan(chain([first], batches), self.forward, self.likelihood, examples, self.chunk)
+        terms, loss, kept, thinned = self.totals(seen.terms, seen.loss, seen.share * seen.terms, seen.share < 1)
+        terms = terms or math.nan
+        sample = [
+            Part(part.batch, part.traces / terms, part.copies * self.observations / terms) for part in seen.sample
+        ]
+        return Reading(first, sample, loss / terms, kept / self.observations, not thinned)
+
+    def curvature(self, params: Sequence[Tensor], reading: Reading) -> Curvature:
+        """Return the Gauss-Newton matrix of the mean loss in these parameters."""
+        return Curvature(params, reading.sample, self.forward, self.likelihood, self.total)
+
+
+def _wrong_size(dataset_size: int, found: str) -> ValueError:
+    return ValueError(
+        f"dataset_size is {dataset_size:,}, but the loader gives {found} targets. It must count the terms that "
+        "the loss averages over on the whole training set: examples, tokens, or values for mse_loss."
+    )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Strip torch.compile and DDP, whose forward would prepare for a backward pass that never comes."""
+    model = getattr(model, "_orig_mod", model)
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
+
+
+def _inputs_and_targets(model: nn.Module, batch: Any) -> Any:
+    if not (isinstance(batch, tuple | list) and len(batch) == 2):
+        return None
+    device = next(model.parameters()).device
+    inputs, targets = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), batch)
+    return model(inputs), targets

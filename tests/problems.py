@@ -1,5 +1,6 @@
 """Small problems and optimizers that several test files share."""
 
+import re
 from functools import cache, partial
 from pathlib import Path
 
@@ -97,7 +98,7 @@ def regression():
 def recipe(page, name, **names):
     """Return the class of that name in a page of the docs. ``names`` stand for what the page defines before it."""
     blocks = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8").split("```")
-    [code] = [block.removeprefix("python") for block in blocks if f"\nclass {name}(" in block]
+    [code] = [block.removeprefix("python") for block in blocks if re.search(rf"\nclass {name}\b", block)]
     namespace = {"torch": torch, "nn": nn} | vars(torchprior) | names
     exec(code, namespace)
     return namespace[name]

@@ -13,7 +13,7 @@ from pathlib import Path
 import mnist
 import numpy as np
 import torch
-from tasks import HELD_OUT, TASKS, TUNING
+from tasks import HELD_OUT, TASKS, TUNING, Transformer
 from torch.nn import functional
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
@@ -68,6 +68,11 @@ def laplace(task, x, y, seed):
         scheduler_kwargs={"T_max": mnist.steps(x, task.epochs, task.batch)},
         n_epochs=task.epochs,
     )[1].eval()
+
+
+def suits_laplace(task):
+    """It knows two likelihoods. It is run on dense and convolutional networks."""
+    return task.loss in LIKELIHOODS and task.network is not Transformer
 
 
 METHODS = {method.__name__: method for method in (plain, grid, laplace, tuner)}
@@ -143,7 +148,7 @@ if __name__ == "__main__":
         for seed in range(args.splits)
         for method in methods
         if (name, method, seed) not in done
-        and (method != "laplace" or (TASKS[name].loss in LIKELIHOODS and seed < args.laplace_splits))
+        and (method != "laplace" or (suits_laplace(TASKS[name]) and seed < args.laplace_splits))
     ]
     for result in mnist.in_parallel(run, jobs, args.workers):
         results.append(result)

@@ -13,7 +13,6 @@ from sklearn import datasets
 from torch import nn
 from torch.nn import functional
 
-
 ADAM = partial(torch.optim.Adam, fused=True)
 SGD = partial(torch.optim.SGD, momentum=0.9)
 TEST_ROWS = 2000  # of the generated tasks
@@ -35,6 +34,16 @@ def mlp(*widths, activation=nn.ReLU):
         return nn.Sequential(*layers[:-1])
 
     return build
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(12, 24), nn.Linear(24, 4)
+        self.layer = nn.TransformerEncoderLayer(24, 2, 48, dropout=0, batch_first=True)
+
+    def forward(self, tokens):
+        return self.head(self.layer(self.embed(tokens)).mean(1))
 
 
 def poisson(log_rate, count):
@@ -114,10 +123,31 @@ def digits(size, _, seed):
     return shuffled(torch.tensor(x / 16, dtype=torch.float32), torch.tensor(y), size, seed)
 
 
-def cancer(_, seed):
-    x, y, test_x, test_y = shuffled(*datasets.load_breast_cancer(return_X_y=True), 250, seed)
+def classification(x, y, test_x, test_y):
     x, test_x = standardised(x, test_x)
     return x, torch.tensor(y), test_x, torch.tensor(test_y)
+
+
+def table(load, size, _, seed):
+    return classification(*shuffled(*load(return_X_y=True), size, seed))
+
+
+def good_wine(folder, seed):
+    rows = np.loadtxt(Path(folder, "uci/wine-quality-red.txt"))
+    return classification(*shuffled(rows[:, :-1], (rows[:, -1:] > 5).astype(np.float32), 800, seed))
+
+
+def imbalanced(_, seed):
+    x, y = datasets.make_classification(600 + TEST_ROWS, 25, n_informative=8, weights=[0.2], random_state=seed)
+    return classification(*shuffled(x, y, 600, seed))
+
+
+def sequences(_, seed):
+    """The label is the commonest of the first four symbols of twelve, and in a tenth of the cases random."""
+    torch.manual_seed(1000 + seed)
+    x = torch.randint(12, (500 + TEST_ROWS, 10))
+    y = functional.one_hot(x).sum(1)[:, :4].argmax(1)
+    return shuffled(x, torch.where(torch.rand(len(y)) < 0.1, torch.randint_like(y, 4), y), 500, seed)
 
 
 def handwriting(size, folder, seed):
@@ -125,7 +155,8 @@ def handwriting(size, folder, seed):
     return *shuffled(x, y, size, seed)[:2], test_x, test_y
 
 
-mse, entropy = functional.mse_loss, functional.cross_entropy
+mse, entropy, binary = functional.mse_loss, functional.cross_entropy, functional.binary_cross_entropy_with_logits
+cancer = partial(table, datasets.load_breast_cancer, 250)
 friedman_1 = partial(friedman, datasets.make_friedman1, 400, n_features=20, noise=1.0)
 friedman_2 = partial(friedman, datasets.make_friedman2, 200, noise=125.0)
 friedman_3 = partial(friedman, datasets.make_friedman3, 300, noise=0.1)
@@ -138,6 +169,8 @@ TUNING = {
     "wide linear": Task(partial(generated, linear_targets, 100, 150), mlp(150, 1), mse, 1000, 100, 1e-2),
     "Poisson": Task(partial(generated, curved_counts, 500, 10), mlp(10, 64, 64, 1), poisson, 100, 32, 3e-3),
     "digits": Task(partial(digits, 1000), mlp(64, 100, 10), entropy, 100, 32, 1e-2),
+    "digits, linear": Task(partial(digits, 300), mlp(64, 10), entropy, 150, 50, 3e-2),
+    "cancer, weighted": Task(cancer, mlp(30, 64, 64, 2, activation=nn.Tanh), weighted, 100, 32, 3e-3),
     "MNIST 2,000": Task(partial(handwriting, 2000), mlp(784, 100, 10), entropy, 60, 64, 3e-3),
 }
 HELD_OUT = {
@@ -151,7 +184,10 @@ HELD_OUT = {
     "wide network": Task(partial(generated, factor_targets, 150, 400), mlp(400, 32, 1), mse, 200, 32, 3e-3),
     "wide logistic": Task(partial(generated, logistic_targets, 200, 300), mlp(300, 2), entropy, 200, 50, 5e-2, SGD),
     "wide Poisson": Task(partial(generated, linear_counts, 120, 160), mlp(160, 1), poisson, 400, 40, 1e-2),
-    "cancer, weighted": Task(cancer, mlp(30, 64, 64, 2, activation=nn.Tanh), weighted, 100, 32, 3e-3),
+    "cultivars": Task(partial(table, datasets.load_wine, 90), mlp(13, 64, 3), entropy, 150, 16, 5e-3),
+    "good wine": Task(good_wine, mlp(11, 64, 64, 1), binary, 60, 64, 5e-3),
+    "imbalanced": Task(imbalanced, mlp(25, 48, 48, 2, activation=nn.SiLU), weighted, 80, 50, 3e-2, SGD),
+    "transformer": Task(sequences, Transformer, entropy, 40, 32, 3e-3),
     "digits, deep, SGD": Task(partial(digits, 500), mlp(64, 100, 100, 100, 10), entropy, 80, 32, 5e-2, SGD),
     "CNN": Task(partial(handwriting, 5000), mnist.cnn, entropy, 20, 64, 3e-3),
     "MNIST": Task(partial(handwriting, 60000), mlp(784, 100, 10), entropy, 15, 128, 3e-3),

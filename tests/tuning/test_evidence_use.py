@@ -1,6 +1,7 @@
 """The tuner beside other priors, on any model, through saved states, and on bad input."""
 
 import math
+import pickle
 import random
 from itertools import permutations
 
@@ -215,6 +216,14 @@ def test_resuming_is_bit_for_bit_in_any_order(epoch, tmp_path):
         run.optimizer.load_state_dict(through_a_file(saved["optimizer"]))
     end = first.go_on(20 - epoch)
     assert all(run.go_on(20 - epoch) == end for run in resumed)
+
+
+def test_a_pickled_tuner_goes_on():
+    _, priors, data = small()
+    tuner = EvidenceTuner(priors, F.mse_loss, [data.tensors], epochs=1)
+    twin = pickle.loads(pickle.dumps(tuner))
+    tuner.step(), twin.step()
+    assert twin.history == tuner.history != []
 
 
 def test_the_tuner_s_state_alone_brings_back_its_last_update():

@@ -23,7 +23,14 @@ class Link(NamedTuple):
     redo: Callable[[Tensor], Tensor]  # to what the loss takes
 
     def loss(self, loss_fn: Loss) -> Loss:
-        return lambda output, target: loss_fn(self.redo(output), target)
+        return partial(self._linked_loss, loss_fn)  # A lambda would keep a tuner from being pickled.
+
+    def _linked_loss(self, loss_fn: Loss, output: Tensor, target: Tensor) -> Tensor:
+        return loss_fn(self.redo(output), target)
+
+
+def _same(output: Tensor) -> Tensor:
+    return output
 
 
 def _logit(p: Tensor) -> Tensor:
@@ -39,7 +46,7 @@ def _centred_log(p: Tensor, dim: int) -> Tensor:
     return (logits := _log(p)) - logits.mean(dim, keepdim=True)
 
 
-NONE = Link(lambda output: output, lambda output: output)
+NONE = Link(_same, _same)
 LINKS = (  # The narrowest range comes first.
     *(Link(partial(_centred_log, dim=dim), partial(torch.softmax, dim=dim)) for dim in (1, -1)),
     Link(_logit, torch.sigmoid),

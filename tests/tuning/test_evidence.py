@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.curvature.models import in_batches
+from tests.curvature.test_likelihood import cox
 from tests.problems import flat
 from tests.tuning.evidence_runs import ADAM, diabetes, digits, fit, network
 from torchprior import EvidenceTuner, GaussianPrior, attach
@@ -98,6 +99,15 @@ def test_a_poisson_regression_reaches_the_maximum_of_the_laplace_evidence():
     last = tuned(nn.Linear(30, 1, bias=False).double(), nn.PoissonNLLLoss(), x, y, 400)
     assert last["scale"]["weight"] ** -2 == pytest.approx(max(np.geomspace(10, 1000, 100), key=evidence), rel=0.08)
     assert last["mse_noise"] is None
+
+
+def test_a_cox_regression_matches_the_best_fixed_prior():
+    x = torch.randn(1200, 40)
+    time = -torch.rand(1200).log() / (x @ (0.1 * torch.randn(40))).exp()
+    data, build = (x[:200], time[:200], x[200:], time[200:]), seeded(nn.Linear, 40, 1, False)
+    tuned(model := build(), cox, *data[:2], 100)
+    best, unregularised = (best_fixed(build, cox, *data, 100, 200, each) for each in [(30, 100, 300), (0.001,)])
+    assert cox(model(data[2]), data[3]) - best < 0.1 * (unregularised - best)
 
 
 class OneWeightEach(nn.Module):

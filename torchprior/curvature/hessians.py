@@ -106,8 +106,9 @@ class Blocks(Hessian):
         basis = torch.eye(size, dtype=at.gradient.dtype, device=at.gradient.device)
         count = at.gradient.numel() // size
         blocks = torch.stack([self._rows(at.times(self._unrows(unit.expand(count, size)))) for unit in basis], -1)
-        values, vectors = torch.linalg.eigh(blocks.nan_to_num(0, 0, 0))
-        self.root, self.lowest = vectors * values.clamp(min=0).sqrt().unsqueeze(1), values.min()
+        # In float32, eigh fails to converge on blocks with many equal eigenvalues, such as Cox's loss has.
+        values, vectors = torch.linalg.eigh(blocks.nan_to_num(0, 0, 0).cpu().double())
+        self.root, self.lowest = (vectors * values.clamp(min=0).sqrt().unsqueeze(1)).to(blocks), values.min()
         self.diagonal = self._unrows(self.root.square().sum(-1))
 
     def eigenvalues(self) -> Tensor:

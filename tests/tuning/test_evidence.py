@@ -306,6 +306,14 @@ def test_weights_that_feed_a_normalisation_do_not_tighten_a_shared_prior():
     assert F.mse_loss(model.eval()(test_x), test_y) < 1.1 * best_fixed(build, F.mse_loss, *data, 50, 50, (1, 3, 10))
 
 
+def test_a_batch_normalised_classifier_is_kept_from_learning_noise_by_heart():
+    x, y, _ = noisy_labels()
+    hidden = nn.Linear(20, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()
+    model = nn.Sequential(*hidden, nn.Linear(64, 2))
+    tuned(model, F.cross_entropy, x[:400], y[:400], 40, 50, optimizer=partial(ADAM, lr=0.005))
+    assert F.cross_entropy(model.eval()(x[400:]), y[400:]) < 0.8  # Guessing gives 0.69, and a weak prior over 1.2.
+
+
 def test_pure_noise_does_not_drive_sgd_to_diverge():
     model, x, y = nn.Linear(20, 1), torch.randn(100, 20), torch.randn(100, 1)
     y -= 0.8 * x @ torch.linalg.lstsq(x, y).solution  # The evidence now grows with the strength for ever.

@@ -5,6 +5,9 @@ how freely the other examples let them move. One ``v`` is taken for all. It foll
 ``v * b / (1 + v * b)`` over the eigenvalues ``b`` of the examples' Hessians.
 """
 
+import math
+import sys
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,4 +37,4 @@ def overconfidence(curvature: Curvature, gamma: float) -> float:
         return torch.stack([(graph.weights * logits * each).sum() for each in (at.gradient, hessian.times(logits))])
 
     slope, bend = curvature.sum(slope_and_curvature, 2).tolist()
-    return slope / bend if bend > 0 else 0.0
+    return slope / max(bend, sys.float_info.min) if math.isfinite(slope + bend) else 0.0  # Saturation leaves no bend.

@@ -13,8 +13,9 @@ OUTWEIGHING = 100  # A prior this many times as stiff as the data has switched i
 # A classifier's factor on MacKay's strength. These were chosen by held-out loss.
 FIRST_FACTOR, LEAST_FACTOR, MOST_FACTOR = 0.5, 0.1, 3.0  # It starts low, since too strong a prior kills units for good.
 RESPONSE = 1.5  # the change in the strength's logarithm that undoes a unit of overconfidence
-RISE = 2.0  # the most by which one update raises it
+RISE = 3.0  # the most by which one update raises it
 PESSIMISM = 0.2  # the overconfidence that the estimate shows when held-out loss is at its lowest
+NORMALISED_PESSIMISM = 0.5  # the same with scale-free weights, which shrink and so look freer than training finds them
 
 
 class Group(NamedTuple):
@@ -36,6 +37,7 @@ class Measurement(NamedTuple):
     weights: int
     load: float  # gamma over the most that the data could determine: 1 where the model has learned them by heart
     is_linear: bool  # in the tuned weights
+    is_normalised: bool  # Some of them are scale-free.
     overconfidence: float | None  # of a classifier on left-out examples, as a share of its logits
 
     def is_finite(self) -> bool:
@@ -82,8 +84,10 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
     if is_first or not gamma > 0:
         return FIRST_FACTOR * depth
     present = sum(group.strength * group.square for group in found.groups) / unit / gamma
-    step = math.exp(min(RESPONSE * (found.overconfidence - PESSIMISM), math.log(RISE)))
-    return min(max(present * step, LEAST_FACTOR), MOST_FACTOR)
+    # Scale-free weights can fit as much under any prior, so MacKay's strength is then no upper guide.
+    pessimism, most = (NORMALISED_PESSIMISM, math.inf) if found.is_normalised else (PESSIMISM, MOST_FACTOR)
+    step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(RISE)))
+    return min(max(present * step, LEAST_FACTOR), most)
 
 
 def _least_change(found: Measurement, is_first: bool) -> float:

@@ -44,50 +44,65 @@ class Survey:
         self._terms, self._objective, self._budget = terms, objective, objective.plan(epochs)
 
     def measure(self, priors: Sequence[Tuned], seed: int) -> Measurement:
-        objective = self._objective
+        objective, likelihood = self._objective, self._objective.likelihood
         with objective.inspecting(seed):
             reading = objective.read(self._budget.examples)
-            telling, is_linear = self._shape(priors, reading)
-            sets = list(dict.fromkeys(tuple(terms) for terms, _ in telling))  # Stacked priors share theirs.
+            scale_free, is_linear = self._read_scaling(priors, reading)
+            # A prior is judged by the weights whose size matters, if it has any. Stacked priors share theirs.
+            judged = [tuple(t for t in prior.terms if t not in scale_free) or tuple(prior.terms) for prior in priors]
+            sets = list(dict.fromkeys(judged))
             params = list(dict.fromkeys([*(term.param for terms in sets for term in terms), *objective.params]))
-            ends = accumulate(sum(term.param.numel() for term in terms) for terms in sets)
-            slices = [slice(*pair) for pair in pairwise([0, *ends, None])]
             curvature, ridge = objective.curvature(params, reading), flat([self._ridge(param) for param in params])
             # Lanczos needs a prior on everything. Where there is none, the weakest tuned one stands in.
             proper = torch.where(ridge > 0, ridge, min(prior.strength for prior in priors))
-            products = int(self._budget.products)
-            if len(ridge) <= min(max(FEWEST_EXACT, products, EXACT_PER_PRIOR * len(sets)), MOST_EXACT):
-                found = spectrum.exact(curvature, ridge, slices)
-            else:
-                share = 1 if reading.is_complete else reading.share
-                found = spectrum.estimate(curvature, proper, slices, products, share)
-            loss, gamma, likelihood = reading.loss, sum(found.gammas), objective.likelihood
+            found = self._count(reading, curvature, ridge, proper, sets)
+            gammas, gamma = dict(zip(sets, found.gammas, strict=False)), sum(found.gammas)
+            load, loss, overconfidence = min(gamma * reading.share / max(curvature.rank, 1), 1), reading.loss, None
             if likelihood.is_quadratic and reading.is_complete:
                 loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
-            gammas = dict(zip(sets, found.gammas, strict=False))
-            return Measurement(
-                groups=[
-                    self._group(Tuned(terms, prior.index), gammas[tuple(terms)], is_scale_free)
-                    for prior, (terms, is_scale_free) in zip(priors, telling, strict=True)
-                ],
-                gamma=gamma,
-                gamma_at=found.gamma_at,
-                stiffest=found.stiffest,
-                loss=loss,
-                observations=objective.observations,
-                weights=len(ridge),
-                load=min(gamma * reading.share / max(curvature.rank, 1), 1),
-                is_linear=is_linear,
-                overconfidence=calibration.overconfidence(curvature, gamma) if likelihood.is_classifier else None,
-            )
+            if likelihood.is_classifier:
+                overconfidence = calibration.overconfidence(curvature, gamma)
+        groups = [
+            self._group(Tuned(list(terms), prior.index), gammas[terms], terms[0] in scale_free)
+            for prior, terms in zip(priors, judged, strict=True)
+        ]
+        return Measurement(
+            groups=groups,
+            gamma=gamma,
+            gamma_at=found.gamma_at,
+            stiffest=found.stiffest,
+            loss=loss,
+            observations=objective.observations,
+            weights=len(ridge),
+            load=load,
+            is_linear=is_linear,
+            is_normalised=bool(scale_free),
+            overconfidence=overconfidence,
+        )
 
-    def _shape(self, priors: Sequence[Tuned], reading: Reading) -> tuple[list[tuple[list[Term], bool]], bool]:
-        """Return :func:`_telling` for each prior, and whether the model is linear in the tuned weights."""
+    def _read_scaling(self, priors: Sequence[Tuned], reading: Reading) -> tuple[dict[Term, None], bool]:
+        """Return the scale-free terms, as an ordered set, and whether the model is linear in the tuned weights.
+
+        Weights before a normalisation are scale-free: they shrink under any prior, and the output stays as it is.
+        """
         distances: dict[Tensor, Tensor] = {term.param: term.distance() for prior in priors for term in prior.terms}
         self._refuse_unlike_ranks(distances.values())
         effects = scaling.Effects(self._objective, reading.first_batch, distances)
-        is_linear = scaling.is_linear(self._objective, reading.first_batch, distances)
-        return [_telling(prior, effects) for prior in priors], is_linear
+        scale_free: dict[Term, None] = {}
+        for prior in priors:
+            together = effects.is_negligible([term.param for term in prior.terms])
+            scale_free |= {term: None for term in prior.terms if together or effects.is_negligible([term.param])}
+        return scale_free, scaling.is_linear(self._objective, reading.first_batch, distances)
+
+    def _count(
+        self, reading: Reading, curvature: Curvature, ridge: Tensor, proper: Tensor, sets: Sequence[Sequence[Term]]
+    ) -> spectrum.Spectrum:
+        """Return the gamma of each set of terms, and then of all other parameters."""
+        ends = accumulate(sum(term.param.numel() for term in terms) for terms in sets)
+        slices, products = [slice(*pair) for pair in pairwise([0, *ends, None])], int(self._budget.products)
+        if len(ridge) <= min(max(FEWEST_EXACT, products, EXACT_PER_PRIOR * len(sets)), MOST_EXACT):
+            return spectrum.exact(curvature, ridge, slices)
+        return spectrum.estimate(curvature, proper, slices, products, 1 if reading.is_complete else reading.share)
 
     def _refuse_unlike_ranks(self, distances: Iterable[Tensor]) -> None:
         if ranks.count() > 1:
@@ -136,17 +151,6 @@ class Survey:
         if ranks.count() > 1:  # Copies may differ in their last bits, and the strengths must not.
             square = self._objective.totals(square)[0] / ranks.count()
         return Group(prior.strength, gamma * share, square, is_scale_free)
-
-
-def _telling(prior: Tuned, effects: scaling.Effects) -> tuple[list[Term], bool]:
-    """Return the terms whose size tells of the prior's scale. If there are none, return all and say so.
-
-    Weights before a normalisation shrink under any prior, and the output stays as it is.
-    """
-    telling = [term for term in prior.terms if not effects.is_negligible([term.param])]
-    if not telling or effects.is_negligible([term.param for term in prior.terms]):
-        return prior.terms, True
-    return telling, False
 
 
 def _square(tensor: Tensor) -> float:

@@ -15,7 +15,7 @@ from torchprior.curvature.batches import can_split, join
 from torchprior.curvature.inspection import inspecting
 from torchprior.curvature.likelihood import Counts, Likelihood, refuse_indefinite
 from torchprior.curvature.products import Curvature
-from torchprior.curvature.sample import Part, scan
+from torchprior.curvature.sample import Examples, scan
 from torchprior.curvature.symmetry import refuse_asymmetry
 
 ENDLESS = 2  # A loader that passes its length, if it has one, and this many times dataset_size, is not read on.
@@ -30,7 +30,7 @@ class Epoch(NamedTuple):
 
 class Reading(NamedTuple):
     first_batch: Any
-    sample: list[Part]
+    sample: list[Examples]
     loss: float  # the mean over all the data
     share: float  # the sample's size over the data set's; above 1 if several ranks hold the same examples
     is_complete: bool  # All that the loader gave is in the sample.
@@ -158,7 +158,7 @@ class Objective:
         terms, loss, kept, thinned = self.totals(seen.terms, seen.loss, seen.share * seen.terms, seen.share < 1)
         terms = terms or math.nan
         sample = [
-            Part(part.batch, part.traces / terms, part.copies * self.observations / terms) for part in seen.sample
+            Examples(each.batch, each.traces / terms, each.copies * self.observations / terms) for each in seen.sample
         ]
         return Reading(first, sample, loss / terms, kept / self.observations, not thinned)
 

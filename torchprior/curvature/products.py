@@ -9,7 +9,7 @@ from torch import Tensor
 from torchprior.curvature.batches import Forward
 from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.likelihood import Likelihood
-from torchprior.curvature.sample import Part
+from torchprior.curvature.sample import Examples
 
 
 class Jacobian:
@@ -36,9 +36,9 @@ class Jacobian:
         # J' c is linear in c, and its derivative there is J. More ops support this than forward mode.
         cotangent, grads = self.backward_graph
         pairs = zip(grads, v.split([param.numel() for param in self.params]), strict=True)
-        used = [(grad, part.view(grad.shape).to(grad)) for grad, part in pairs if grad is not None]
-        outputs, parts = zip(*used, strict=True)
-        return torch.autograd.grad(outputs, cotangent, parts, retain_graph=True)[0]
+        used = [(grad, piece.view(grad.shape).to(grad)) for grad, piece in pairs if grad is not None]
+        outputs, pieces = zip(*used, strict=True)
+        return torch.autograd.grad(outputs, cotangent, pieces, retain_graph=True)[0]
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -52,7 +52,7 @@ class Curvature:
     def __init__(
         self,
         params: Sequence[Tensor],
-        sample: Sequence[Part],
+        sample: Sequence[Examples],
         forward: Forward,
         likelihood: Likelihood,
         total: Callable[[Tensor], Tensor],
@@ -68,8 +68,8 @@ class Curvature:
         if self._only:
             return self.total(each(self._only).to(self.device, self.dtype))
         result = torch.zeros(shape, dtype=self.dtype, device=self.device)
-        for part in self.sample:
-            result += each(Graph(self, part)).to(result)
+        for examples in self.sample:
+            result += each(Graph(self, examples)).to(result)
         return self.total(result)
 
     def probe(self) -> tuple[Tensor, float]:
@@ -97,14 +97,14 @@ class Curvature:
 class Graph:
     """One batch of the sample. Each row counts ``weights`` times, and stands for ``copies`` examples."""
 
-    def __init__(self, whole: Curvature, part: Part) -> None:
-        output, self.target = whole.forward(part.batch)
+    def __init__(self, whole: Curvature, examples: Examples) -> None:
+        output, self.target = whole.forward(examples.batch)
         self.jacobian = Jacobian(output, whole.params)
         at, self.hessian = whole.likelihood.derivatives(output, self.target)
         self.output_gradient = at.gradient
         # A mean loss weighs an example by what else is in its batch, and the sample has put it in a new one.
-        traces = self.hessian.diagonal.reshape(len(part.traces), -1).sum(1)
-        wanted, copies = (each.to(traces.dtype).to(traces.device) for each in (part.traces, part.copies))
+        traces = self.hessian.diagonal.reshape(len(examples.traces), -1).sum(1)
+        wanted, copies = (each.to(traces.dtype).to(traces.device) for each in (examples.traces, examples.copies))
         shape = -1, *[1] * (output.ndim - 1)
         self.weights, self.copies = torch.where(traces > 0, wanted / traces, 0).view(shape), copies.view(shape)
 

@@ -12,8 +12,8 @@ from torchprior.curvature.likelihood import Likelihood
 SPARE_ROWS = 1024  # held beyond twice the sample, so that a small one is not thinned after every batch
 
 
-class Part(NamedTuple):
-    """Examples from one batch. The tensors have an entry for each, or one for them all."""
+class Examples(NamedTuple):
+    """Those kept from one batch. The tensors have an entry for each, or one for them all."""
 
     batch: Any
     traces: Tensor  # the curvature that it stands for
@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 class Scan(NamedTuple):
-    sample: list[Part]
+    sample: list[Examples]
     terms: float  # unmasked, in all that was read
     loss: float  # summed over them
     share: float  # of the examples that are in the sample
@@ -59,7 +59,7 @@ def scan(batches: Iterable, forward: Forward, likelihood: Likelihood, limit: int
             (kept, bar), held = _thin(kept, limit, bar, chunk), limit
     kept, bar = _thin(kept, limit, bar, chunk)
     share = sum(float(each.rows.sum()) for each in kept) / rows_read if bar else 1.0
-    sample = [Part(each.batch, each.traces.clamp(min=bar), (bar / each.traces).clamp(min=1)) for each in kept]
+    sample = [Examples(each.batch, each.traces.clamp(min=bar), (bar / each.traces).clamp(min=1)) for each in kept]
     return Scan(sample, all_terms, loss, share)
 
 

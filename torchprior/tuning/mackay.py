@@ -18,8 +18,8 @@ PESSIMISM = 0.2  # the overconfidence that the estimate shows when held-out loss
 NORMALISED_PESSIMISM = 0.5  # the same with scale-free weights, which shrink and so look freer than training finds them
 
 
-class Group(NamedTuple):
-    """The weights under one tuned prior."""
+class PriorFit(NamedTuple):
+    """One tuned prior, and the weights under it."""
 
     strength: float
     gamma: float
@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    groups: list[Group]
+    priors: list[PriorFit]
     gamma: float  # of all parameters, tuned or not
     gamma_at: Callable[[float], float]  # the same, if all strengths were that many times as large
     stiffest: float  # the loss's largest curvature
@@ -41,7 +41,7 @@ class Measurement(NamedTuple):
     overconfidence: float | None  # of a classifier on left-out examples, as a share of its logits
 
     def is_finite(self) -> bool:
-        return math.isfinite(self.gamma + self.loss + sum(group.square for group in self.groups))
+        return math.isfinite(self.gamma + self.loss + sum(prior.square for prior in self.priors))
 
 
 def noise_variance(found: Measurement) -> float:
@@ -50,7 +50,7 @@ def noise_variance(found: Measurement) -> float:
 
 
 def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: bool, is_stable: bool) -> list[float]:
-    """Return each group's new strength. ``unit`` is the strength that a precision of 1 amounts to.
+    """Return each prior's new strength. ``unit`` is the strength that a precision of 1 amounts to.
 
     ``is_stable`` says that no strength can make the optimizer diverge. Otherwise it is trusted only with as much
     curvature again as the data already give it.
@@ -60,15 +60,15 @@ def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: boo
     correction = _correction(found, unit, is_first)
     bound = FIRST_CHANGE if is_first else CHANGE
 
-    def moved(group: Group) -> float:
-        if not (group.square > 0 and group.gamma > 0):
-            return group.strength
-        change = correction * unit * group.gamma / group.square / group.strength
+    def moved(prior: PriorFit) -> float:
+        if not (prior.square > 0 and prior.gamma > 0):
+            return prior.strength
+        change = correction * unit * prior.gamma / prior.square / prior.strength
         # Scale-free weights shrink under any prior, which would then tighten for ever.
-        change = min(max(change, least, 1 / bound), 1 if group.is_scale_free else bound)
-        return min(change * group.strength, max(group.strength, ceiling))
+        change = min(max(change, least, 1 / bound), 1 if prior.is_scale_free else bound)
+        return min(change * prior.strength, max(prior.strength, ceiling))
 
-    return [moved(group) for group in found.groups]
+    return [moved(prior) for prior in found.priors]
 
 
 def _correction(found: Measurement, unit: float, is_first: bool) -> float:
@@ -80,10 +80,10 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
     depth = 1 if found.is_linear else 1 + found.load
     if found.overconfidence is None:
         return depth
-    gamma = sum(group.gamma for group in found.groups)
+    gamma = sum(prior.gamma for prior in found.priors)
     if is_first or not gamma > 0:
         return FIRST_FACTOR * depth
-    present = sum(group.strength * group.square for group in found.groups) / unit / gamma
+    present = sum(prior.strength * prior.square for prior in found.priors) / unit / gamma
     # Scale-free weights can fit as much under any prior, so MacKay's strength is then no upper guide.
     pessimism, most = (NORMALISED_PESSIMISM, math.inf) if found.is_normalised else (PESSIMISM, MOST_FACTOR)
     step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(RISE)))

@@ -14,7 +14,7 @@ from torchprior.curvature.objective import Objective, Reading
 from torchprior.curvature.products import Curvature, flat
 from torchprior.priors.gaussian import Quadratic
 from torchprior.priors.values import distance, widened
-from torchprior.tuning.mackay import Group, Measurement
+from torchprior.tuning.mackay import Measurement, PriorFit
 
 # An exact gamma takes a product for each weight. It is always worth it for the fewest, and never beyond the most.
 FEWEST_EXACT, MOST_EXACT = 64, 1024
@@ -62,12 +62,12 @@ class Survey:
                 loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
             if likelihood.is_classifier:
                 overconfidence = calibration.overconfidence(curvature, gamma)
-        groups = [
-            self._group(Tuned(list(terms), prior.index), gammas[terms], terms[0] in scale_free)
+        fits = [
+            self._fit(Tuned(list(terms), prior.index), gammas[terms], terms[0] in scale_free)
             for prior, terms in zip(priors, judged, strict=True)
         ]
         return Measurement(
-            groups=groups,
+            priors=fits,
             gamma=gamma,
             gamma_at=found.gamma_at,
             stiffest=found.stiffest,
@@ -80,18 +80,18 @@ class Survey:
             overconfidence=overconfidence,
         )
 
-    def _read_scaling(self, priors: Sequence[Tuned], reading: Reading) -> tuple[dict[Term, None], bool]:
-        """Return the scale-free terms, as an ordered set, and whether the model is linear in the tuned weights.
+    def _read_scaling(self, priors: Sequence[Tuned], reading: Reading) -> tuple[set[Term], bool]:
+        """Return the scale-free terms, and whether the model is linear in the tuned weights.
 
         Weights before a normalisation are scale-free: they shrink under any prior, and the output stays as it is.
         """
         distances: dict[Tensor, Tensor] = {term.param: term.distance() for prior in priors for term in prior.terms}
         self._refuse_unlike_ranks(distances.values())
         effects = scaling.Effects(self._objective, reading.first_batch, distances)
-        scale_free: dict[Term, None] = {}
+        scale_free: set[Term] = set()
         for prior in priors:
             together = effects.is_negligible([term.param for term in prior.terms])
-            scale_free |= {term: None for term in prior.terms if together or effects.is_negligible([term.param])}
+            scale_free |= {term for term in prior.terms if together or effects.is_negligible([term.param])}
         return scale_free, scaling.is_linear(self._objective, reading.first_batch, distances)
 
     def _count(
@@ -132,7 +132,7 @@ class Survey:
                 stiffness.fill_(HELD)  # A prior of unknown curvature balances the data's gradient here.
         return spectrum.newton_gain(curvature, ridge, gradient, JITTER_PRODUCTS)
 
-    def _group(self, prior: Tuned, gamma: float, is_scale_free: bool) -> Group:
+    def _fit(self, prior: Tuned, gamma: float, is_scale_free: bool) -> PriorFit:
         """Describe one prior, given the gamma of its weights.
 
         Stacked Gaussians act as one, centred between their ``loc``. Each takes its share of gamma, and counts as
@@ -150,7 +150,7 @@ class Survey:
         square = own * joint / (joint + apart) if apart else own
         if ranks.count() > 1:  # Copies may differ in their last bits, and the strengths must not.
             square = self._objective.totals(square)[0] / ranks.count()
-        return Group(prior.strength, gamma * share, square, is_scale_free)
+        return PriorFit(prior.strength, gamma * share, square, is_scale_free)
 
 
 def _square(tensor: Tensor) -> float:

@@ -20,6 +20,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 import torchprior
 
 GRID = np.geomspace(0.01, 1000, 11)  # weight_decay times the number of targets
+TITLES = {"plain": "No prior", "grid": "Grid of 11", "laplace": "laplace-torch", "tuner": "EvidenceTuner"}
 LIKELIHOODS = {functional.mse_loss: "regression", functional.cross_entropy: "classification"}  # of laplace-torch
 
 
@@ -111,7 +112,7 @@ def geometric_mean(values):
 def print_table(results, names, methods):
     base = "grid" if "grid" in methods else methods[0]
     print(f"\nLoss over that of {base}: geometric mean, lowest to highest split, and (time in plain runs)\n")
-    print(f"| Data | Loss of {base} | {' | '.join(methods)} |\n{'|---' * (len(methods) + 2)}|")
+    print(f"| Data | Loss of {base} | {' | '.join(map(TITLES.get, methods))} |\n{'|---' * (len(methods) + 2)}|")
     means = {method: [] for method in methods}
     for name in names:
         cells = [f"{np.mean([r['loss'] for r in results if (r['task'], r['method']) == (name, base)]):.3g}"]

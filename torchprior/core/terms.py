@@ -1,10 +1,10 @@
 """A model's terms and their scaling against the data. All changes to either go through ``Terms``."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,16 @@ from torchprior.model.selection import Meaning, Selector, Stale, flattened, sele
 from torchprior.priors.parts import Part
 from torchprior.priors.stack import Stack, as_priors
 from torchprior.priors.values import Value, outlasting, refuse_trainable, tensor_like
+
+
+class Observer(Protocol):
+    """A tuner that follows the bound steps."""
+
+    def _before_step(self, chosen: Iterable[Term], grad_scale: Tensor | None, skip: Tensor | None) -> None:
+        """Read the gradients of ``chosen``, which are still the data's alone."""
+
+    def _after_step(self) -> None:
+        """Note that ``Terms.steps`` has risen."""
 
 
 class Terms:
@@ -36,6 +46,7 @@ class Terms:
         self._listed: list[tuple[list[Tensor], Term]] = []
         self.steps = 0  # of the bound optimizers
         self._stepped: set[Term] = set()  # stands for the optimizers that have taken part in the last step
+        self.observer: Observer | None = None
         self.revision = 0  # It rises when the terms change, so that what was prepared from them is redone.
         self._catalogue = Catalogue(model)  # as catalogue() last found the model
 
@@ -110,7 +121,9 @@ class Terms:
         """Count a step of the optimizer whose first term is ``first``. Optimizers that share the model count once."""
         if first in self._stepped or not self._stepped:
             self.steps += 1
-            self._stepped.clear()
+            self._stepped = {first}
+            if self.observer is not None:
+                self.observer._after_step()
         self._stepped.add(first)
 
     def set_mse_noise(self, noise: float | None) -> None:

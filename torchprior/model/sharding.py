@@ -89,6 +89,12 @@ def as_whole(part: Tensor, param: Any, shape: Sequence[int]) -> Tensor:
     return type(param).from_local(part.contiguous(), mesh, places, shape=torch.Size(shape), stride=stride)
 
 
+def gathered(part: Tensor, param: Any, shape: Sequence[int]) -> Tensor:
+    """Undo :func:`own_part` by fetching the other ranks' parts. All of them must call it."""
+    whole: Any = as_whole(part, param, shape) if split_dims(param) else part
+    return whole.full_tensor() if is_sharded(whole) else whole
+
+
 def split_alike(value: Any, param: Any) -> bool:
     """Say whether :func:`own_part` can serve ``param`` from ``value``."""
     if not is_sharded(value):

@@ -40,6 +40,8 @@ class Stepper:
     def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
         """Add the priors' gradients, and return the parameters that they are for."""
         self.pending, step = None, self.terms.steps + 1
+        if self.terms.observer is not None:
+            self.terms.observer._before_step(self.chosen, grad_scale, skip)
         if not self.terms.multiplier and all(term.held is None for term in self.chosen):
             return []
         gradients = self._planned()

@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ from torchprior import (
     attach,
 )
 from torchprior.curvature import ranks
+from torchprior.tuning import sensitivity
 
 DATA = batches(20)
 
@@ -263,6 +265,48 @@ def tuners(_):
     assert_same_weights(found[1][0], expected[1][0], 1e-6)
 
 
+@mock.patch.object(sensitivity, "ITERATIONS", 60)  # Conjugate gradients that stop early magnify rounding errors.
+def cuts_as_one_process(engine, prior, folder):
+    """A SparsityTuner gives the weights of one process, and resumes bit for bit from a distributed checkpoint."""
+
+    def with_tuner(engine, seed=0):
+        parts = build(engine, prior, "bind", seed)
+        return *parts, SparsityTuner(parts[2], 0.4, steps=len(DATA))
+
+    def go_on(parts, data):
+        for batch in data:
+            fit(*parts[:3], [batch])
+            parts[3].step()
+        return gathered(parts[0])
+
+    expected = go_on(reference := with_tuner("one process"), DATA)
+    for stop in (8, 17):
+        first, second = with_tuner(engine), with_tuner(engine, seed=1)
+        go_on(first, mine(DATA[:stop]))
+        place = folder / f"{engine} {prior} {stop}"
+        dcp.save({"priors": first[2], "tuner": first[3]}, checkpoint_id=place)
+        dcp.load({"priors": second[2], "tuner": second[3]}, checkpoint_id=place)
+        second[0].load_state_dict(first[0].state_dict())
+        old, new = (getattr(parts[1], "optim", parts[1]) for parts in (first, second))
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+        assert_same_weights(found := go_on(first, mine(DATA[stop:])), expected)
+        assert torch.equal(go_on(second, mine(DATA[stop:])), found) and first[3].history == second[3].history
+        assert first[2].sparsity() == reference[2].sparsity() > 0
+
+
+def ties_are_cut_exactly_across_shards(_):
+    found = []
+    for wrap in (sharded, lambda model: model):
+        model = network()
+        for param in model.parameters():
+            param.data.fill_(0 if param.ndim > 1 else 1)
+        priors = attach(wrap(model), LaplacePrior(strength=1))
+        SparsityTuner(priors, 20 / 47, steps=9).finish()
+        assert priors.sparsity() == pytest.approx(20 / 47)
+        found.append(gathered(model))
+    assert torch.equal(*found)
+
+
 def probes_agree_across_ranks(_):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 50), nn.Tanh(), nn.Linear(50, 3)).double()
@@ -294,12 +338,8 @@ def evidence_from_a_sample_on_each_rank(_):
 
 
 def refusals(_):
-    for prior, make in [
-        ("gaussian", partial(EvidenceTuner, loss_fn=nn.MSELoss(), loader=DATA, epochs=1)),
-        ("rows", partial(SparsityTuner, target=0.5, steps=9)),
-    ]:
-        with pytest.raises(ValueError, match="whole model on each rank"):
-            make(build("FSDP2", prior, "bind")[2])
+    with pytest.raises(ValueError, match="whole model on each rank"):
+        EvidenceTuner(build("FSDP2", "gaussian", "bind")[2], nn.MSELoss(), DATA, epochs=1)
     with pytest.raises(RuntimeError, match="ranks hold different weights"):
         priors = build("one process", "gaussian", "bind", seed=dist.get_rank())[2]
         EvidenceTuner(priors, nn.MSELoss(), DATA, epochs=1).step()
@@ -342,6 +382,11 @@ CASES |= {
         refusals,
     )
 }
+CASES |= {
+    f"{engine} cuts, {prior}": partial(cuts_as_one_process, engine, prior)
+    for engine, prior in product(["DDP", "ZeRO", "FSDP2", "FSDP2 replicas"], ["elastic", "rows"])
+}
+CASES["FSDP2 cuts ties"] = ties_are_cut_exactly_across_shards
 CASES[trainer_under_fsdp2.__name__] = trainer_under_fsdp2
 
 if __name__ == "__main__":

@@ -1,43 +1,106 @@
-"""Ranks what can become zero under a sparse prior: elements, or groups."""
+"""Cuts the weights, or groups, whose loss costs least, and moves the others to make up for them."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from torchprior.core.term import Term
+from torchprior.model import sharding
+from torchprior.priors.groups import Groups
+from torchprior.priors.values import Value, tensor_like
+from torchprior.tuning import counting
+from torchprior.tuning.sensitivity import Sensitivity
+
+FLOOR = 0.05  # Each tensor keeps at least this share of the requested density, so that no layer dies.
+NUDGE = 1e-4  # of a tensor's largest distance from loc: too little to change the outputs
 
 
-def sizes_of(term: Term, values: Tensor) -> Tensor:
-    """Return the magnitude of each element, or the root mean square of each group."""
+def groups_in(term: Term) -> int:
+    return math.prod(term.group_shape())
+
+
+def floor_of(term: Term, target: float) -> int:
+    """Return how many groups of the term must stay. A lone gain or bias is no layer, and may go."""
+    count = groups_in(term)
+    return 0 if count == 1 and term.param.ndim < 2 else math.ceil(FLOOR * (1 - target) * count)
+
+
+def stated_strength(term: Term) -> Value:
+    """Return the sparse strength as it was attached, for this rank's groups."""
+    return term.place(term.stated)[term.centred].strength
+
+
+def exempt(term: Term) -> Tensor:
+    """Mark this rank's groups that were given a strength of 0, and so are never cut."""
+    w = sharding.local(term.param)
+    return torch.as_tensor(stated_strength(term) == 0, device=w.device).expand(_groups(term).shape(w.shape))
+
+
+def sizes(term: Term) -> Tensor:
+    """Return each group's distance from ``loc``, in a new tensor."""
+    return _root_sums(term, term.distance().square_())
+
+
+def _groups(term: Term) -> Groups:
     assert term.sparse is not None
-    return term.sparse.groups.norms(values) / math.sqrt(term.sparse.groups.size(values.shape))
+    return term.sparse.groups
 
 
-def pull_on(term: Term) -> Tensor:
-    """Return the data's pull on each element or group, in the units of its strength."""
-    sizes = sizes_of(term, term.remembered().pull)
-    return sizes * math.sqrt(term.param.numel() / sizes.numel())
+def _root_sums(term: Term, squares: Tensor) -> Tensor:
+    return squares.sum_to_size(_groups(term).shape(squares.shape)).sqrt_()
 
 
-def strength_of(term: Term) -> Tensor:
-    """Return the strength that the user gave to each element or group."""
-    return torch.as_tensor(term.place(term.stated)[term.centred].strength, device=term.param.device).expand(
-        term.group_shape()
+def _ranks(term: Term, sensitivity: Sensitivity) -> Tensor:
+    """Rank by the second-order cost of a cut. Zeros come before all else, and by how hard the data pull on them."""
+    at_loc, squares = sizes(term) == 0, term.distance().square_()
+    for factor in sensitivity.mean_squares():
+        squares *= sharding.own_part(factor, term.param, term.param.shape)
+    ranks = counting.as_ranks(_root_sums(term, squares))
+    del squares
+    pulls = counting.as_ranks(_groups(term).norms(term.remembered().pull.bfloat16()))
+    torch.where(at_loc, pulls.add_(counting.LOWEST), ranks, out=ranks)
+    return ranks.masked_fill_(exempt(term), counting.HIGHEST)
+
+
+def cut(sensitivities: Mapping[Term, Sensitivity], count: int, target: float) -> dict[Term, Tensor]:
+    """Leave at least ``count`` groups at ``loc``, and return the marks of exactly that many."""
+    cuts = _choose(sensitivities, count, target)
+    for term, marks in cuts.items():
+        _apply(term, sensitivities[term], marks)
+    return cuts
+
+
+def _choose(sensitivities: Mapping[Term, Sensitivity], count: int, target: float) -> dict[Term, Tensor]:
+    """Mark the ``count`` cheapest groups of all terms, leaving each its floor."""
+    ranks = {term: _ranks(term, sensitivity) for term, sensitivity in sensitivities.items()}
+    allowed = {term: groups_in(term) - floor_of(term, target) for term in ranks}
+    while True:
+        cuts = counting.lowest(ranks, count)
+        thin = [term for term, gone in zip(cuts, counting.counts(cuts), strict=True) if gone > allowed[term]]
+        if not thin:
+            return cuts
+        del cuts
+        for term in thin:
+            ranks[term].masked_fill_(~counting.lowest({term: ranks[term]}, allowed[term])[term], counting.HIGHEST)
+
+
+def _apply(term: Term, sensitivity: Sensitivity, marks: Tensor) -> None:
+    """Put the marked groups at ``loc``, and move the rest of the tensor to make up for them."""
+    param, w = term.param, sharding.local(term.param)
+    change = sensitivity.compensation(
+        sharding.gathered(term.distance(), param, param.shape), sharding.gathered(marks, param, term.group_shape())
     )
+    w += sharding.own_part(change, param, param.shape)
+    torch.where(marks, tensor_like(term.placed()[term.centred].loc, w), w, out=w)
 
 
-def choose(terms: list[Term], sizes: list[Tensor], protected: list[Tensor], count: int) -> list[Tensor]:
-    """Mark the ``count`` smallest of all. Among zeros, those on which the data pull least go first."""
-    device, scores = sizes[0].device, []
-    for term, size, safe in zip(terms, sizes, protected, strict=True):
-        score = torch.where(size > 0, size, -1 / pull_on(term)).masked_fill(safe, math.inf)
-        scores.append(score.flatten().to(device))
-    flat = torch.cat(scores)
-    bar = flat.kthvalue(count).values if count else -math.inf
-    cut, tied = flat < bar, flat == bar
-    cut |= tied & (tied.cumsum(0) <= count - cut.sum())
-    return [
-        part.view(size.shape).to(size.device)
-        for part, size in zip(cut.split(list(map(len, scores))), sizes, strict=True)
-    ]
+def revive(term: Term, marks: Tensor) -> None:
+    """Move just off ``loc`` the zeros beyond the target. With no gradient they would never leave it."""
+    param, w, precision = term.param, sharding.local(term.param), torch.finfo(term.param.dtype)
+    spare = (sizes(term) == 0) & ~marks
+    if counting.counts({term: spare}) != [0]:
+        largest = float(sharding.gathered(term.distance(), param, param.shape).abs_().max())
+        nudge = w.abs().mul_(precision.eps).clamp_(min=max(NUDGE * largest, precision.tiny))
+        torch.where(spare, nudge.add_(w), w, out=w)

@@ -134,7 +134,10 @@ RUNS = {
     "Transformer, trained, short": Run(TEXT, "AdamW", 1e-3, 300, TRAINED_TEXT),
     "BERT-Tiny, pretrained": Run(Network(Bert, masked_words, 8), "AdamW", 3e-4, 400),
 }
-OTHER_TARGETS = {
+FURTHER_RUNS = {
     "MLP, from scratch, 97%": TRAINED_MLP._replace(target=0.97),
     "CNN, trained, 60% of the gains": Run(CNN, "AdamW", 1e-3, 315, TRAINED_CNN, target=0.6, pruned=gains),
+    "MLP, from scratch under SGD": Run(MLP, "SGD", 0.05, 2000),
+    "CNN, from scratch, short": Run(CNN, "AdamW", 5e-3, 300),
+    "Transformer, from scratch, short": Run(TEXT, "AdamW", 1e-2, 300),
 }

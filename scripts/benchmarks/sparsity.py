@@ -1,7 +1,7 @@
 """SparsityTuner against global gradual magnitude pruning, on MNIST.
 
-At each level, each method gets the learning rate and weight decay with the lowest validation loss, from one
-grid. It is then trained on the whole training set with new seeds.
+At each level, pruning gets the learning rate and weight decay with the lowest validation loss, from a grid. The tuner
+has one pair from that grid per network. Both are then trained on the whole training set with new seeds.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import torchprior
 
 LEVELS = {"lenet": (20, [0.9, 0.95, 0.98, 0.985, 0.99]), "cnn": (8, [0.9])}  # epochs and targets
 GRID = [(3e-3, 0), (3e-3, 1e-4), (1e-2, 0), (1e-2, 3e-5), (1e-2, 1e-4), (1e-2, 3e-4)]
+FOR_TUNER = {"lenet": (1e-2, 1e-4), "cnn": (1e-2, 3e-5)}
 
 
 def pruning(model, _, target, steps):
@@ -67,8 +68,9 @@ if __name__ == "__main__":
         for network, (_, targets) in LEVELS.items()
         for target, method in product(targets, (tuner, pruning))
     ]
-    trials = mnist.in_parallel(run, [(*row, setting, None) for row in rows for setting in GRID], args.workers)
-    best = [GRID[np.argmin([next(trials)[1] for _ in GRID])] for _ in rows]
+    searched = [row for row in rows if row[3] is pruning]
+    trials = mnist.in_parallel(run, [(*row, setting, None) for row in searched for setting in GRID], args.workers)
+    best = [GRID[np.argmin([next(trials)[1] for _ in GRID])] if row in searched else FOR_TUNER[row[1]] for row in rows]
     jobs = [(*row, setting, seed) for row, setting in zip(rows, best, strict=True) for seed in range(args.seeds)]
     results = mnist.in_parallel(run, jobs, args.workers)
     print("| Network | Method | Zeros, % | Test error, % | Test loss | Rate, decay |\n|---|---|---|---|---|---|")

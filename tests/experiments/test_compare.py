@@ -36,7 +36,7 @@ def test_a_sparse_network_from_a_config(cli, configs):
 def test_a_broken_equivalence_fails(cli, configs, monkeypatch):
     command = "compare", configs / "linear-gaussian.toml", "--set", "training.epochs=5", "--out"
     cli(*command, "good")
-    original = GaussianPrior._strengths
-    monkeypatch.setattr(GaussianPrior, "_strengths", lambda self, names, unit: original(self, names, 2 * unit))
+    original = GaussianPrior._resolved
+    monkeypatch.setattr(GaussianPrior, "_resolved", lambda *arguments: (1.001 * original(*arguments)[0], 0.0))
     assert "FAILED" in cli(*command, "bad", fails="An equivalence failed")
     assert not comparisons("bad")[0]

@@ -66,7 +66,7 @@ class NumbaBatch(TableBatch):
             return 0.0
         if (kernels := self._kernels.get(op)) is None:
             kernels = self._kernels[op] = _kernels(op, self.dtype, self.grouped, self.variant)
-        count = threads.threads_for(self._size)
+        count = threads.available() if self._size >= threads.GRAIN else 1
         factor: Any = scale if isinstance(scale, float) else scale.tolist()
         numbers = array("d", [multiplier, factor, 0.0, 1.0] + [0.0] * count)
         if dither is not None and self.dtype in SPACING:
@@ -74,7 +74,10 @@ class NumbaBatch(TableBatch):
         sums = self._no_sums[:] if self.grouped else numbers
         job = array("q", [0, count, *self._head, numbers.buffer_info()[0], sums.buffer_info()[0], *pointers])
         for kernel in kernels:
-            threads.run(kernel, job.buffer_info()[0], count)
+            if count == 1:
+                kernel.ctypes(job.buffer_info()[0])
+            else:
+                threads.run(kernel, job.buffer_info()[0], count)
             job[0] = 0
         return sum(numbers[4:])
 

@@ -191,9 +191,8 @@ def applying(op: Op, dtype: torch.dtype, many_l1: bool, masked: bool, tiled: boo
                     if slope:
                         grad[i] = store(out * load(w[i]))
                     if steer:
-                        new, way = rules.group_steer(
-                            load(grad[i]), load(w[i]), pull[i], out, back, code, scale, movable
-                        )
+                        mean = pull[i] if tiled or back != 0 else real(0)  # Only a slice at zero needs it read.
+                        new, way = rules.group_steer(load(grad[i]), load(w[i]), mean, out, back, code, scale, movable)
                         grad[i], side[i] = store(rules.dithered(new, noise, spacing) if narrow else new), np.int32(way)
                     if settle:
                         w[i] = store(rules.blend(load(w[i]), real(0), out))

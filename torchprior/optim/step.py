@@ -1,6 +1,7 @@
 """What priors do before and after an optimizer's update."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ class Stepper:
             if batch.sparse:
                 batch.run(Op.SETTLE, _share(call, rows))
                 plan.terms[rows[0]].version = call.weights[rows[0]]._version
-        stepped = plan.params[call.pointers.index(max(call.pointers))]  # any parameter that has a gradient
+        stepped = plan.params[0 if call.pointers[0] else call.pointers.index(max(call.pointers))]  # one with a gradient
         for optimizer in optimizers:
             if copies_of(stepped, optimizer()):
                 _settle_copies(plan.terms, optimizer())
@@ -88,10 +89,11 @@ class Stepper:
 
 def _share(call: Call, rows: list[int]) -> Call:
     """Narrow a call on a whole plan to some of its rows."""
-    if len(rows) == len(call.grads):
+    weights, multiplier, grads, pointers, scale, skip, dither = call
+    if len(rows) == len(grads):
         return call
-    weights, multiplier, grads, pointers, *rest = call
-    return Call([weights[r] for r in rows], multiplier, [grads[r] for r in rows], [pointers[r] for r in rows], *rest)  # type: ignore[arg-type]
+    pick = itemgetter(*rows) if len(rows) > 1 else itemgetter(slice(rows[0], rows[0] + 1))
+    return Call(pick(weights), multiplier, pick(grads), pick(pointers), scale, skip, dither)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Memory, threads, caches and launches."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def stepper(prior, shapes, device="cpu"):
 
 
 def allocations(run):
+    gc.collect()  # What earlier tests have left must not be freed during the count.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as found:
         run()
     return [event.nbytes() for event in found.profiler.kineto_results.events() if event.name() == "[memory]"]

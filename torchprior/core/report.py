@@ -7,9 +7,10 @@ from torch.nn.parameter import is_lazy
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.kernels import TORCH_OPS, back_end
+from torchprior.kernels.batch import widened
 from torchprior.model import sharding
 from torchprior.priors.parts import Part
-from torchprior.priors.values import Value, widened
+from torchprior.priors.values import Value
 
 
 def masks(terms: Terms) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchprior.curvature.hessians import Blocks, Derivatives, Diagonal, Hessian, Loss, Softmax
 from torchprior.curvature.inspection import generator_on
+from torchprior.kernels.batch import widened
 
 TOLERANCE = 1e-3  # Relative differences below this are put down to rounding in float32.
 LARGEST_BLOCK = 4096  # outputs that a loss may mix, other than by a softmax; one such block takes 64 MB
@@ -233,7 +234,3 @@ def noise_like(like: Tensor) -> Tensor:
 def call(loss_fn: Loss, output: Tensor, target: Tensor) -> Tensor:
     output = widened(output)
     return loss_fn(output, target.to(output.dtype) if target.is_floating_point() else target)
-
-
-def widened(output: Tensor) -> Tensor:
-    return output.to(torch.promote_types(output.dtype, torch.float32))

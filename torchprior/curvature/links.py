@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from torchprior.curvature.hessians import Derivatives, Loss
-from torchprior.curvature.likelihood import SHAPE_ERRORS, call, is_close, noise_like, widened
+from torchprior.curvature.likelihood import SHAPE_ERRORS, call, is_close, noise_like
+from torchprior.kernels.batch import widened
 
 EDGE = 1e-7  # How near to 0 and 1 a probability is taken to come. In float32, the next step is 1 itself.
 ROUNDING = 0.02  # by which probabilities in bfloat16 may miss a sum of 1

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from torchprior.curvature.inspection import signs_like
-from torchprior.curvature.likelihood import widened
 from torchprior.curvature.objective import Objective
 from torchprior.curvature.products import Jacobian
+from torchprior.kernels.batch import widened
 
 DRAWS = 4  # With so many random views of the output, a real effect looks negligible once in 5,000 times.
 NEGLIGIBLE = 0.1  # an effect beside that of a random move; the eps in a normalisation leaves some

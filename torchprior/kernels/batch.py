@@ -93,6 +93,11 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def widened(w: Tensor) -> Tensor:
+    """Return ``w`` in float32 at least: sums overflow in float16, and small terms vanish in bfloat16."""
+    return w.to(torch.promote_types(w.dtype, torch.float32))
+
+
 def same_layout(a: Tensor, b: Tensor) -> bool:
     """Say whether each index lies at the same offset in both. The stride of a size-1 dimension is arbitrary."""
     if a.shape != b.shape:

@@ -9,10 +9,10 @@ from torch.nn.parameter import is_lazy
 
 from torchprior.core.plan import Plan
 from torchprior.core.term import Term
-from torchprior.kernels.batch import SPACING, Call, narrowed
+from torchprior.kernels.batch import SPACING, Call, narrowed, widened
 from torchprior.model import sharding
 from torchprior.priors.parts import Density, Part
-from torchprior.priors.values import tensor_like, widened
+from torchprior.priors.values import tensor_like
 
 SMALL = 1 << 14  # Tensors up to this size cost more in overhead than in work, and are joined where the prior allows.
 

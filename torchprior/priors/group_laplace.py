@@ -5,12 +5,12 @@ from typing import final
 
 from torch import Tensor
 
-from torchprior.kernels.batch import Operands
+from torchprior.kernels.batch import Operands, widened
 from torchprior.priors.base import ScaledPrior
 from torchprior.priors.groups import Slices
 from torchprior.priors.laplace import Absolute
 from torchprior.priors.parts import Part
-from torchprior.priors.values import Setting, broadcasts, tensor_like, widened
+from torchprior.priors.values import Setting, broadcasts, tensor_like
 
 
 @final

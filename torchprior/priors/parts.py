@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from torchprior.kernels.batch import Operands
+from torchprior.kernels.batch import Operands, widened
 from torchprior.priors.groups import ELEMENTS, Groups
-from torchprior.priors.values import Value, widened
+from torchprior.priors.values import Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from torchprior.kernels.batch import widened
+
 Value: TypeAlias = float | Tensor
 Setting: TypeAlias = Value | Mapping[str, Value]
 
@@ -126,11 +128,6 @@ def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
 def outlasting() -> torch.inference_mode:
     """Make tensors that can be kept for training, even if first asked for while validating in inference mode."""
     return torch.inference_mode(False)
-
-
-def widened(w: Tensor) -> Tensor:
-    """Return ``w`` in float32 at least: sums overflow in float16, and small terms vanish in bfloat16."""
-    return w.to(torch.promote_types(w.dtype, torch.float32))
 
 
 def tensor_like(value: Any, w: Tensor) -> Tensor:

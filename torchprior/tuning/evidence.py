@@ -13,8 +13,8 @@ from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms, whole_number
 from torchprior.curvature.objective import Objective
+from torchprior.kernels.batch import widened
 from torchprior.priors.gaussian import GaussianPrior
-from torchprior.priors.values import widened
 from torchprior.tuning import mackay
 from torchprior.tuning.ranks import refuse_shards
 from torchprior.tuning.survey import Survey, Tuned

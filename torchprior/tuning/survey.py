@@ -12,8 +12,9 @@ from torchprior.core.terms import Terms
 from torchprior.curvature import calibration, ranks, scaling, spectrum
 from torchprior.curvature.objective import Objective, Reading
 from torchprior.curvature.products import Curvature, flat
+from torchprior.kernels.batch import widened
 from torchprior.priors.gaussian import Quadratic
-from torchprior.priors.values import distance, widened
+from torchprior.priors.values import distance
 from torchprior.tuning.mackay import Measurement, PriorFit
 
 # An exact gamma takes a product for each weight. It is always worth it for the fewest, and never beyond the most.

@@ -4,7 +4,6 @@ import gc
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -94,11 +93,7 @@ class Watch:
             before, self._size = self._size, float(sharding.local(covered[0]).detach().float().norm())
             return before not in (None, self._size)
         own = (param for watch in _WATCHES if watch.optimizer() is stray for param in watch.covered())
-        return bool(_ids(covered) & _ids(held) - _ids(own))
-
-
-def _ids(params: Iterable[Tensor]) -> set[int]:
-    return set(map(id, params))
+        return bool(set(covered) & set(held).difference(own))
 
 
 @cache

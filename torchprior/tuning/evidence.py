@@ -14,9 +14,9 @@ from torchprior.core.term import Term
 from torchprior.core.terms import Terms, whole_number
 from torchprior.curvature.objective import Objective
 from torchprior.kernels.batch import widened
+from torchprior.model import sharding
 from torchprior.priors.gaussian import GaussianPrior
 from torchprior.tuning import mackay
-from torchprior.tuning.ranks import refuse_shards
 from torchprior.tuning.survey import Survey, Tuned
 
 FORMAT = 2  # of the saved state
@@ -77,7 +77,8 @@ class EvidenceTuner:
         self._schedule = {max(1, round(epochs * (FIRST + (LAST - FIRST) * i / (UPDATES - 1)))) for i in range(UPDATES)}
         self._epoch = 0
         self.history: list[dict[str, Any]] = []
-        refuse_shards(terms, "EvidenceTuner")
+        if any(map(sharding.is_sharded, [*terms.model.parameters(), *(term.param for term in terms)])):
+            raise ValueError("EvidenceTuner needs the whole model on each rank, and this one is sharded. Use DDP.")
         if terms.dataset_size is None:
             raise ValueError("EvidenceTuner needs the size of the data. Pass dataset_size= to attach.")
         self._tuned = _tunable_priors(terms)

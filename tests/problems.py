@@ -60,6 +60,17 @@ def mlp(dtype=torch.float64, seed=0):
     return nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)).to(dtype)
 
 
+class WithLoss(nn.Module):
+    """``mlp`` in the form that transformers' Trainer takes."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.net = mlp(torch.float32, seed)
+
+    def forward(self, x, labels):
+        return {"loss": nn.functional.mse_loss(self.net(x), labels)}
+
+
 def batches(count, size=8, dtype=torch.float64):
     """Return batches for ``mlp``. Only two of the six inputs matter."""
     x = torch.randn(count, size, 6, dtype=dtype, generator=torch.Generator().manual_seed(1))

@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.problems import assert_same_weights, batches, flat, mlp, recipe, train
+from tests.problems import WithLoss, assert_same_weights, batches, flat, recipe, train
 from torchprior import (
     WEIGHTS,
     ElasticNetPrior,
@@ -176,15 +176,6 @@ def tensor_parallel(prior, way, _):
         fit(model, optimizer, priors, data)
     found = torch.cat([param.full_tensor().detach().flatten() for param in models[0].parameters()])
     assert_same_weights(found, flat(models[1]))
-
-
-class WithLoss(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        self.net = mlp(torch.float32, seed)
-
-    def forward(self, x, labels):
-        return {"loss": nn.functional.mse_loss(self.net(x), labels)}
 
 
 def trainer_under_fsdp2(folder):

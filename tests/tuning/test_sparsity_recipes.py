@@ -3,11 +3,10 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
-from tests.problems import batches, flat, mlp, recipe
+from tests.problems import WithLoss, batches, flat, mlp, recipe
 from tests.test_state import through_a_file
 from tests.tuning.test_sparsity import build, run
 
@@ -53,15 +52,6 @@ def test_lightning(tmp_path):
     expected = fit(0)
     for epoch in (1, 3):
         assert torch.equal(fit(epoch, tmp_path / f"0/epoch={epoch}.ckpt"), expected)
-
-
-class WithLoss(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        self.net = mlp(torch.float32, seed)
-
-    def forward(self, x, labels):
-        return {"loss": nn.functional.mse_loss(self.net(x), labels)}
 
 
 def test_trainer(tmp_path):

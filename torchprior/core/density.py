@@ -3,32 +3,37 @@
 import torch
 from torch import Tensor
 
-from torchprior.core.term import Term
+from torchprior.core.term import Term, linked
 from torchprior.core.terms import Terms
 from torchprior.model import sharding
+from torchprior.priors.parts import Part
 from torchprior.priors.stack import product
 from torchprior.priors.values import Value
 
 
 def log_prob(terms: Terms) -> Tensor:
-    sums = [(term.param, _log_prob(term, terms.unit)) for term in terms.live()]
+    sums = []
+    for members, parts in linked((term, _density(term)) for term in terms.live()):
+        if terms.unit is None:
+            raise ValueError(
+                f"{parts[0].prior!r} is a density only beside a data-set size. "
+                "Pass dataset_size= to attach to use log_prob()."
+            )
+        weights = [sharding.local(term.weights()) for term in members]
+        sums.append((members[0].param, parts[0].joint_log_prob(parts, weights, terms.unit).sum()))
     first, *rest = sharding.totals(sums) or [torch.zeros(())]
     return sum((value.to(first.device) for value in rest), first)
 
 
-def _log_prob(term: Term, unit: float | None) -> Tensor:
+def _density(term: Term) -> Part:
     # A tuner that holds zeros has taken the sparse strength off. Like the multiplier, that is no part of the density.
     part = product(term.placed() if term.held is None else term.place(term.stated))
-    if unit is None:
-        raise ValueError(
-            f"{part.prior!r} is a density only beside a data-set size. Pass dataset_size= to attach to use log_prob()."
-        )
     if part.powers() and not any(_is_positive(strength) for strength, _ in part.powers()):
         raise ValueError(
             f"{term.name!r} has a strength of 0, and a flat prior has no normalised density. "
             "Leave it out with exclude=, or use penalty()."
         )
-    return part.log_prob(sharding.local(term.weights()), unit).sum()
+    return part
 
 
 def _is_positive(strength: Value) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchprior.core.plan import Plan
-from torchprior.core.term import Term
+from torchprior.core.term import Term, linked
 from torchprior.core.terms import Terms
 from torchprior.kernels.batch import Early
 from torchprior.model import sharding
@@ -36,11 +36,13 @@ class Penalty:
             return total
         return self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
 
-    def _plus(self, total: Tensor | None, parts: Sequence[tuple[Term, Part]]) -> Tensor:
+    def _plus(self, total: Tensor | None, pairs: Sequence[tuple[Term, Part]]) -> Tensor:
         multiplier = self._terms.traced_multiplier if torch.compiler.is_compiling() else self._terms.multiplier
-        for value in sharding.totals(
-            [(term.param, part.value(sharding.local(term.weights()))) for term, part in parts]
-        ):
+        values = [
+            (terms[0].param, parts[0].joint_value(parts, [sharding.local(term.weights()) for term in terms]))
+            for terms, parts in linked(pairs)
+        ]
+        for value in sharding.totals(values):
             value = value * (multiplier.to(value.dtype) if isinstance(multiplier, Tensor) else multiplier)
             total = value if total is None else total + value.to(total.device)
         return torch.zeros(()) if total is None else total

@@ -1,6 +1,6 @@
 """The priors on one parameter."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -128,3 +128,14 @@ class Term:
         pull, side = laid_out_like(pull, w, wide), laid_out_like(side, w, torch.int8)
         self.memory = Memory(pull, side, age.to(w.device, wide), None if peak is None else peak.to(w.device, wide))
         return self.memory
+
+
+def linked(pairs: Iterable[tuple[Term, Part]]) -> list[tuple[list[Term], list[Part]]]:
+    """Sort parts, with their terms, into the sets that each have one joint value. Most sets hold one part."""
+    sets: dict[Hashable, tuple[list[Term], list[Part]]] = {}
+    for index, (term, part) in enumerate(pairs):
+        link = part.link(term.source)
+        terms, parts = sets.setdefault(index if link is None else (link,), ([], []))
+        terms.append(term)
+        parts.append(part)
+    return list(sets.values())

@@ -1,6 +1,7 @@
 """A part is one prior on one parameter, in the units of the loss. Each prior's file defines its own."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -28,6 +29,21 @@ class Part(ABC):
     @abstractmethod
     def log_prob(self, w: Tensor, unit: float) -> Tensor:
         """Return the normalised log-density, where one unit of it weighs ``unit`` in the loss."""
+
+    def link(self, call: int) -> Hashable:
+        """Return what it shares with the parts that have one value with it, or ``None`` if it stands alone.
+
+        ``call`` stands for the call of ``attach`` or ``add`` that made it.
+        """
+        return None
+
+    def joint_value(self, parts: Sequence[Any], weights: Sequence[Tensor]) -> Tensor:
+        """Return :meth:`value` for linked ``parts``, of which this is the first."""
+        return self.value(weights[0])
+
+    def joint_log_prob(self, parts: Sequence[Any], weights: Sequence[Tensor], unit: float) -> Tensor:
+        """Return :meth:`log_prob` for linked ``parts``, of which this is the first."""
+        return self.log_prob(weights[0], unit)
 
     def powers(self) -> list[tuple[Value, int]]:
         """Return each strength with the power of its scale, as in ``strength = unit / scale**power``."""

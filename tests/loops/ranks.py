@@ -76,10 +76,13 @@ def elastic(model):
     return ElasticNetPrior(LaplacePrior(strength=strength, loc=loc), GaussianPrior(strength=0.01, loc=loc))
 
 
+UNITS = torch.tensor([0, 1, 2, 2, 3])
+LABELS = {"0.weight": UNITS[:, None], "0.bias": UNITS, "2.weight": UNITS, "2.bias": -1, "4.weight": -1, "4.bias": 4}
 PRIORS = {
     "gaussian": lambda _: GaussianPrior(strength=0.05),
     "elastic": elastic,
     "rows": lambda _: GroupLaplacePrior(strength=0.1),
+    "labels": lambda _: GroupLaplacePrior(strength=0.15, groups=LABELS),
     "student": lambda _: distributions.StudentT(3.0, 0.0, 0.5),
     "stack": lambda model: [GaussianPrior(strength=0.05, loc=model.state_dict()), GaussianPrior(strength=0.02)],
 }
@@ -121,7 +124,7 @@ def equals_one_process(engine, prior, way):
     torch.testing.assert_close(priors.penalty(), reference.penalty())
     torch.testing.assert_close(priors.log_prob(), reference.log_prob())
     assert priors.sparsity() == reference.sparsity() and priors.summary() == reference.summary()
-    assert (priors.sparsity() > 0) == (way == "bind" and prior in ("elastic", "rows"))
+    assert (priors.sparsity() > 0) == (way == "bind" and prior in ("elastic", "rows", "labels"))
     assert all(torch.equal(whole(mask), reference.masks()[name]) for name, mask in priors.masks().items())
 
 
@@ -336,6 +339,8 @@ def refusals(_):
         EvidenceTuner(priors, nn.MSELoss(), DATA, epochs=1).step()
     with pytest.raises(ValueError, match="cross the shards of '0.weight'"):
         attach(sharded(network()), GroupLaplacePrior(strength=1, dim=1), on=WEIGHTS)
+    with pytest.raises(ValueError, match="does not reach across shards"):
+        build("FSDP2", "labels", "bind")
     with pytest.raises(ValueError, match="other shards"):
         attach(sharded(network()), distributions.Normal(torch.zeros(5), 1), on="0.bias", dataset_size=9)
     early = attach(model := network(), GaussianPrior(strength=1))
@@ -353,6 +358,7 @@ def refusals(_):
 CASES = {
     f"{engine}, {prior}, {way}": lambda _, case=(engine, prior, way): equals_one_process(*case)
     for engine, prior, way in product(list(ENGINES)[1:], PRIORS, ["penalty", "bind"])
+    if prior != "labels" or "FSDP2" not in engine
 }
 CASES |= {
     f"{engine} resumes, {prior}": partial(resumes, engine, prior)

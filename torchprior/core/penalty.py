@@ -72,8 +72,10 @@ class _Node(torch.autograd.Function):
             with torch.enable_grad():
                 # A parameter is here once for each of its parts, and each needs a gradient of its own.
                 weights = [w.view_as(w) if w.requires_grad else w.detach().requires_grad_() for w in weights]
-                parts = (part for job in plan.jobs for part in job.parts)
-                values = [ctx.multiplier * part.value(w) for part, w in zip(parts, weights, strict=True)]
+                values, each = [], iter(weights)
+                for job in plan.jobs:
+                    for parts in [job.parts] if job.batch.labelled else [[part] for part in job.parts]:
+                        values.append(ctx.multiplier * parts[0].joint_value(parts, [next(each) for _ in parts]))
             scales = [scale.to(value) for value in values]
             return None, None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
         grads: list[Tensor] = []

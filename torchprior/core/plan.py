@@ -1,15 +1,17 @@
 """Terms sorted into batches for the kernels, and the check that this still describes them."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from torchprior.core.grouping import refuse_parted
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.kernels import batch_key, make_batch
-from torchprior.kernels.batch import Batch, Operands
+from torchprior.kernels.batch import Batch, Operands, wide_dtype
 from torchprior.model import checks, sharding
 from torchprior.priors.parts import Part, Sparse
 from torchprior.priors.values import outlasting
@@ -47,8 +49,11 @@ class Plan:
                     held = None if term.held is None else term.held.to(w.device)
                     item = item._replace(memory=term.remembered(), held=held)
                 # With the depth in the key, no batch writes one gradient twice.
-                key = (sharding.ranks_key(term.param), depth, batch_key(w, item))
+                key: tuple = (sharding.ranks_key(term.param), depth, batch_key(w, item))
+                if item.labels is not None:
+                    key = (None, part.link(term.source), w.device, wide_dtype(w.dtype))
                 alike.setdefault(key, []).append((row, part, w, item))
+        self._keep_groups_whole(alike, stepping)
         self.jobs: list[Job] = []
         for (ranks, *_), members in alike.items():
             rows, parts, tensors, items = map(list, zip(*members, strict=True))
@@ -58,6 +63,18 @@ class Plan:
         self._others = [param for term in chosen for param in term.sources if param not in planned]
         self._others += [tensor for job in self.jobs for tensor in job.batch.addressed]
         self._others_were = self._of_others()
+
+    def _keep_groups_whole(self, alike: dict[tuple, list], stepping: bool) -> None:
+        """A batch must hold all the slices of a group. Where none can, plain ops do, and a step is refused."""
+        labelled = {key: members for key, members in alike.items() if members[0][3].labels is not None}
+        if stepping:
+            shares = [[self.terms[row] for row, *_ in members] for members in labelled.values()]
+            refuse_parted(shares, "they are on different devices, or only one is in float64")
+            return
+        places = Counter([key[1] for key in labelled] + [part.link(self.terms[row].source) for row, part in self.plain])
+        for key in labelled:
+            if places[key[1]] > 1:
+                self.plain += [(row, part) for row, part, *_ in alike.pop(key)]
 
     def weights(self) -> list[Tensor]:
         """Return this rank's share of each parameter."""

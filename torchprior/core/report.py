@@ -20,9 +20,16 @@ def masks(terms: Terms) -> dict[str, Tensor]:
 
 def sparsity(terms: Terms) -> float:
     sparse = [term for term in terms.live() if term.sparse]
-    moved = sharding.totals((term.param, term.distance().count_nonzero()) for term in sparse)
-    size = sum(term.weights().numel() for term in sparse)
-    return (size - sum(map(int, moved))) / size if size else 0.0
+    counts = sharding.totals((term.param, _zeros_and_size(term)) for term in sparse)
+    zeros, size = (sum(int(each[index]) for each in counts) for index in (0, 1))
+    return zeros / size if size else 0.0
+
+
+def _zeros_and_size(term: Term) -> Tensor:
+    d = term.distance()
+    if term.labelled:  # A slice with the label -1 is under no prior.
+        d = d.masked_select(term.labelled.labels.to(d.device) >= 0)
+    return torch.stack([d.numel() - d.count_nonzero(), d.new_full((), d.numel(), dtype=torch.int64)])
 
 
 def summary(terms: Terms) -> str:

@@ -4,6 +4,7 @@
 run, and it lists its names, of which that filling would skip any that the fresh object lacks.
 """
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,13 +51,18 @@ def save(terms: Terms) -> dict[str, Any]:
 def _identity(term: Term) -> dict[str, tuple]:
     if is_lazy(term.param):
         raise RuntimeError(f"{term.name!r} is lazy and has no shape yet. Run or load the model first.")
-    return {"prior": tuple(part.identity() for part in term.parts), "shape": tuple(term.weights().shape)}
+    found = {"prior": tuple(part.identity() for part in term.parts), "shape": tuple(term.weights().shape)}
+    if groups := term.labelled:
+        checksum = zlib.crc32(repr((groups.dim, groups.labels.flatten().tolist())).encode())
+        found["labelling"] = (f"#{checksum:08x}",)
+    return found
 
 
 def _zeros_shapes(term: Term) -> dict[str, tuple[int, ...]]:
     """Return the whole shape of each tensor in the state of a sparse prior's zeros."""
     shape, groups = tuple(term.param.shape), tuple(term.group_shape())
-    return {"held": groups, "pull": shape, "age": ()} | ({"peak": groups} if groups != shape and all(shape) else {})
+    several = term.sparse and term.sparse.groups.has_several(shape)
+    return {"held": groups, "pull": shape, "age": ()} | ({"peak": groups} if several else {})
 
 
 def _save_term(term: Term) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from torchprior.model.catalogue import Entry
 from torchprior.model.selection import Meaning
 from torchprior.priors.base import Prior
 from torchprior.priors.gaussian import Quadratic
+from torchprior.priors.groups import Labelled
 from torchprior.priors.parts import Part, Sparse
 from torchprior.priors.values import distance, outlasting
 
@@ -76,6 +77,11 @@ class Term:
         return next((part for part in self.parts if isinstance(part, Sparse)), None)
 
     @property
+    def labelled(self) -> Labelled | None:
+        """The sparse part's groups, if labels make them."""
+        return sparse.groups if (sparse := self.sparse) and isinstance(sparse.groups, Labelled) else None
+
+    @property
     def centred(self) -> int:
         """The index of the part whose ``loc`` is the term's: the sparse one, or else the first."""
         return self.parts.index(self.sparse or self.parts[0])
@@ -121,7 +127,7 @@ class Term:
         w, groups = sharding.local(self.param).detach(), self.sparse.groups
         wide = wide_dtype(w.dtype)
         if self.memory is None or self.memory.pull.shape != w.shape:
-            peak = w.new_zeros(groups.shape(w.shape), dtype=wide) if groups.size(self.param.shape) > 1 else None
+            peak = w.new_zeros(groups.shape(w.shape), dtype=wide) if groups.has_several(self.param.shape) else None
             side = torch.zeros_like(w, dtype=torch.int8)
             self.memory = Memory(torch.zeros_like(w, dtype=wide), side, w.new_zeros((), dtype=wide), peak)
         pull, side, age, peak = self.memory

@@ -10,6 +10,7 @@ from torch.backends.cpu import get_cpu_capability
 from torchprior.kernels.batch import Batch, Operands, is_dense
 from torchprior.kernels.eager import EagerBatch
 from torchprior.kernels.eager_groups import EagerGroups
+from torchprior.kernels.labelled import LabelledBatch
 from torchprior.kernels.table import variant
 
 TORCH_OPS = "torch ops"
@@ -37,6 +38,19 @@ def batch_key(w: Tensor, item: Operands) -> Hashable:
 
 
 def make_batch(weights: Sequence[Tensor], items: Sequence[Operands]) -> Batch:
+    """Return the batch for tensors with equal keys, or for labelled ones on one device."""
+    if items[0].labels is None:
+        return _uniform_batch(weights, items)
+    alike: dict[Hashable, list[int]] = {}
+    for row, (w, item) in enumerate(zip(weights, items, strict=True)):
+        alike.setdefault(batch_key(w, item), []).append(row)
+    batches: list = [
+        (_uniform_batch([weights[r] for r in rows], [items[r] for r in rows]), rows) for rows in alike.values()
+    ]
+    return LabelledBatch(weights, items, batches)
+
+
+def _uniform_batch(weights: Sequence[Tensor], items: Sequence[Operands]) -> Batch:
     name = back_end(weights[0], items[0]) if weights[0].numel() else TORCH_OPS
     if name == "Numba":  # Numba and Triton are slow to import.
         from torchprior.kernels.cpu import NumbaBatch

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -37,6 +38,7 @@ class Operands(NamedTuple):
     dim: int | None = None
     memory: Memory | None = None  # in the steps of a sparse prior
     held: Tensor | None = None  # true where a step must leave the weights at loc
+    labels: Tensor | None = None  # the group of each slice along ``dim``, or -1, where slices make groups together
 
 
 class Call(NamedTuple):
@@ -50,8 +52,16 @@ class Call(NamedTuple):
     skip: Tensor | None = None  # when not 0, nothing may change
     dither: float | None = None  # from 0 to 1: where to round a half-precision gradient up, if not halfway
 
+    def narrowed_to(self, rows: list[int]) -> "Call":
+        """Return the call on only some of the tensors."""
+        weights, multiplier, grads, pointers, scale, skip, dither = self
+        if len(rows) == len(weights):
+            return self
+        pick = itemgetter(*rows) if len(rows) > 1 else itemgetter(slice(rows[0], rows[0] + 1))
+        return Call(pick(weights), multiplier, grads and pick(grads), pointers and pick(pointers), scale, skip, dither)
 
-Early: TypeAlias = "dict[Batch, tuple[float, list[Tensor]]]"  # gradients, with the scale that was guessed for them
+
+Early: TypeAlias = "dict[Batch, tuple[float, list[Tensor]]]"  # what a value left for its gradients, and for which scale
 
 
 class Batch(ABC):
@@ -63,6 +73,7 @@ class Batch(ABC):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         self.items = items
         self.sparse, self.grouped = items[0].memory is not None, items[0].dim is not None
+        self.labelled = items[0].labels is not None
         self.device, self.dtype, self.wide = weights[0].device, weights[0].dtype, wide_dtype(weights[0].dtype)
         self.addressed: list[Tensor] = []  # the priors' tensors whose addresses it holds, and which others may move
 

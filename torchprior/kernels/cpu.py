@@ -27,7 +27,7 @@ class NumbaBatch(TableBatch):
         super().__init__(weights, items)
         self._size = sum(w.numel() for w in weights)
         self._head = (len(items), self.table.data_ptr())
-        self._no_sums = array("d", bytes(2 * self.groups * self.wide.itemsize))
+        self._no_sums = array("d" if self.wide == torch.float64 else "f", [0]) * (3 * self.groups)
         self._kernels: dict[Op, Any] = {}
         self._last_scale = 1.0
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
@@ -60,7 +60,16 @@ class NumbaBatch(TableBatch):
             self._lent[row] = memory, weakref.ref(loan)
         return grads
 
-    def _launch(self, op: Op, call: Call) -> float:
+    def reduce(self, op: Op, call: Call) -> Tensor:
+        sums = torch.zeros(self.groups, 3, dtype=self.wide, device=self.device)
+        self._launch(op, call, slice(0, 1), sums.data_ptr())
+        return sums
+
+    def apply(self, op: Op, call: Call, sums: Tensor) -> None:
+        self._launch(op, call, slice(1, 2), sums.data_ptr())
+        self.mark_written(op, call)
+
+    def _launch(self, op: Op, call: Call, passes: slice = slice(None), sums: int = 0) -> float:
         _, multiplier, _, pointers, scale, skip, dither = call
         if skip is not None and skip.tolist():
             return 0.0
@@ -71,9 +80,11 @@ class NumbaBatch(TableBatch):
         numbers = array("d", [multiplier, factor, 0.0, 1.0] + [0.0] * count)
         if dither is not None and self.dtype in SPACING:
             numbers[2], numbers[3] = dither * SPACING[self.dtype], SPACING[self.dtype]
-        sums = self._no_sums[:] if self.grouped else numbers
-        job = array("q", [0, count, *self._head, numbers.buffer_info()[0], sums.buffer_info()[0], *pointers])
-        for kernel in kernels:
+        if self.grouped and not sums:
+            scratch = self._no_sums[:]
+            sums = scratch.buffer_info()[0]
+        job = array("q", [0, count, *self._head, numbers.buffer_info()[0], sums, *pointers])
+        for kernel in kernels[passes]:
             if count == 1:
                 kernel.ctypes(job.buffer_info()[0])
             else:

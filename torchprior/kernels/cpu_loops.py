@@ -110,7 +110,7 @@ def elements(op: Op, dtype: torch.dtype, many_loc: bool, many_l1: bool, many_l2:
 
 
 def reducing(op: Op, dtype: torch.dtype, tiled: bool) -> Any:
-    """Write two sums for each slice: of its weights' squares (after a step, weights times sides), and of its pull's.
+    """Write three sums for each slice, as ``Sliced.reduce`` describes them.
 
     Memory is (outer, groups, inner). Where ``inner`` is short, neighbouring groups are swept as one tile, with
     sums kept per column. Either way the innermost loop runs over many consecutive addresses.
@@ -120,7 +120,7 @@ def reducing(op: Op, dtype: torch.dtype, tiled: bool) -> Any:
 
     def loop(row: Any, first: int, stop: int, address: int, numbers: Any, sums: Any) -> float:
         w, grad, pull, side = at(row[WEIGHT], stored), at(address, stored), at(row[PULL], real), at(row[SIDE], np.int8)
-        inner, x, y = row[INNER], scratch(real), scratch(real)
+        inner, size, x, y = row[INNER], real(row[SIZE] / row[GROUPS]), scratch(real), scratch(real)
         if steer:
             kept, taken = rules.shares(at(row[AGE], real)[0], real(numbers[1]))
         if settle and first == 0:
@@ -146,7 +146,8 @@ def reducing(op: Op, dtype: torch.dtype, tiled: bool) -> Any:
                     own = pulled = real(0)
                     for j in range(k * inner, (k + 1) * inner):
                         own, pulled = own + x[j], pulled + y[j]
-                sums[2 * (row[FIRST] + start + k)], sums[2 * (row[FIRST] + start + k) + 1] = own, pulled
+                i = 3 * (row[FIRST] + start + k)
+                sums[i], sums[i + 1], sums[i + 2] = own, pulled, size
         return 0.0
 
     return loop
@@ -161,14 +162,15 @@ def applying(op: Op, dtype: torch.dtype, many_l1: bool, masked: bool, tiled: boo
     def loop(row: Any, first: int, stop: int, address: int, numbers: Any, sums: Any) -> float:
         w, grad, pull, side = at(row[WEIGHT], stored), at(address, stored), at(row[PULL], real), at(row[SIDE], np.int8)
         multiplier, scale, noise, spacing = real(numbers[0]), real(numbers[1]), int(numbers[2]), int(numbers[3])
-        inner, peak, root, total = row[INNER], at(row[PEAK], real), real(math.sqrt(row[SIZE] / row[GROUPS])), 0.0
+        inner, peak, total = row[INNER], at(row[PEAK], real), 0.0
         outs, backs, codes, movables = scratch(real), scratch(real), scratch(real), scratch(real)
         step = TILE // inner if tiled else 1
         for start in range(first, stop, step):
             count, writes = min(step, stop - start), slope or steer
             out = back = code = movable = real(0)
             for k in range(start, start + count):
-                own, pulled = sums[2 * (row[FIRST] + k)], sums[2 * (row[FIRST] + k) + 1]
+                i = 3 * (row[FIRST] + k)
+                own, pulled, root = sums[i], sums[i + 1], math.sqrt(sums[i + 2])
                 l1 = multiplier * at(row[L1], real)[k if many_l1 else 0]
                 movable = real(not (masked and at(row[HELD], np.int8)[k] != 0))
                 if value or slope:

@@ -79,7 +79,7 @@ class EagerBatch(Batch):
             rounded = torch.tensor(values, dtype=dtype, device="cpu")
             return rounded.tolist()[0] if len(set(values)) == 1 else rounded.to(self.device)
 
-        locs, l1s, l2s, _, _, helds = map(list, zip(*self.items, strict=True))
+        locs, l1s, l2s, _, _, helds, _ = map(list, zip(*self.items, strict=True))
         movable = 1.0 if helds[0] is None else column([~held for held in helds], torch.bool)
         return [column(locs, self.dtype), column(l1s, self.wide), column(l2s, self.wide), movable]
 
@@ -97,6 +97,13 @@ class EagerBatch(Batch):
 
     @torch.no_grad()
     def run(self, op: Op, call: Call) -> float | Tensor:
+        call, rows = self._begin(call)
+        result = self._run(op, call, self._rounds[rows])
+        self._end(op, call, rows)
+        return result
+
+    def _begin(self, call: Call) -> tuple[Call, tuple[int, ...]]:
+        """Return the call with its tensors on this device, and the rows that it covers, whose rounds are then ready."""
         rows = self._everything
         if any(grad is None for grad in call.grads):
             rows = tuple(row for row, grad in enumerate(call.grads) if grad is not None)
@@ -109,12 +116,13 @@ class EagerBatch(Batch):
             call = call._replace(scale=call.scale.to(self.device, self.wide))
         if call.skip is not None:
             call = call._replace(skip=call.skip.to(self.device) != 0)
-        result = self._run(op, call, self._rounds[rows])
+        return call, rows
+
+    def _end(self, op: Op, call: Call, rows: tuple[int, ...]) -> None:
         if op == Op.SETTLE and rows:
             ages = [self.ages[row] for row in rows]
             new = rules.older(old := torch.stack(ages))
             torch._foreach_copy_(ages, (new if call.skip is None else old.where(call.skip, new)).unbind())
-        return result
 
     def shares(self, call: Call) -> tuple[Tensor, Tensor]:
         """Return each tensor's two factors for ``rules.average``."""

@@ -50,11 +50,13 @@ class EagerGroups(EagerBatch):
             )
             yield vector.as_strided(shape, [1] * len(shape), self._starts[row] + start)
 
-    def _reduce(self, each: Round, x: Many, into: Tensor, norm: bool) -> None:
+    def _per_slice(self, each: Round, x: Many, into: Tensor, norm: bool) -> None:
         """Write the norm of each slice of ``x``, or else its sum."""
         for (row, *_), tensor, out in zip(each.parts, x.all, self._slices(each, into), strict=True):
             within = [axis for axis in range(tensor.ndim) if axis != self.items[row].dim]
-            if not norm:
+            if not within:  # Each slice is one element, and an empty list would mean all dimensions.
+                out.copy_(tensor.abs() if norm else tensor)
+            elif not norm:
                 torch.sum(tensor, within, True, dtype=self.wide, out=out)
             elif self.items[row].dim == 0 or not pieces.on_cpu(tensor):
                 torch.linalg.vector_norm(tensor, 2, within, True, dtype=self.wide, out=out)
@@ -64,7 +66,7 @@ class EagerGroups(EagerBatch):
     def _norms(self, weights: Sequence[Tensor], rounds: list[Round]) -> Tensor:
         norms = torch.zeros_like(self._l1)
         for each in rounds:
-            self._reduce(each, each.take(weights), norms, True)
+            self._per_slice(each, each.take(weights), norms, True)
         return norms
 
     def _slopes(self, weights: Sequence[Tensor], scale: Tensor) -> Iterator[Many]:
@@ -74,21 +76,51 @@ class EagerGroups(EagerBatch):
             yield each.take(weights) * Many(self._slices(each, factors))
 
     def _run(self, op: Op, call: Call, rounds: list[Round]) -> float | Tensor:
-        l1 = call.multiplier * self._l1
+        own, pulled = self._measure(op, call, rounds)
         if op == Op.VALUE:
-            return self._norms(call.weights, rounds).dot(l1)
-        (self._steer if op == Op.STEER else self._settle)(call, rounds, l1)
+            return own.dot(call.multiplier * self._l1)
+        self._act(op, call, rounds, own, pulled, self._roots)
         return 0.0
 
-    def _steer(self, call: Call, rounds: list[Round], l1: Tensor) -> None:
-        (kept, taken), pulled = self.shares(call), torch.zeros_like(l1)
-        for each in rounds:
-            grad = widened(each.take(call.grads))
-            self._reduce(
-                each, rules.average(each.take(self.pulls), grad, each.spread(kept), each.spread(taken)), pulled, True
-            )
-        old, norms = torch.cat(self._flat_peaks), self._norms(call.weights, rounds)
-        *factors, new = rules.group_factors(norms, pulled, old, l1, self._roots, self._movable)
+    @torch.no_grad()
+    def reduce(self, op: Op, call: Call) -> Tensor:
+        call, rows = self._begin(call)
+        own, pulled = self._measure(op, call, self._rounds[rows])
+        return torch.stack([own if op == Op.SETTLE else own.square(), pulled.square(), self._roots.square()], 1)
+
+    @torch.no_grad()
+    def apply(self, op: Op, call: Call, sums: Tensor) -> None:
+        (call, rows), (own, pulled, roots) = self._begin(call), sums.sqrt().unbind(1)
+        self._act(op, call, self._rounds[rows], sums[:, 0] if op == Op.SETTLE else own, pulled, roots)
+        self._end(op, call, rows)
+
+    def _measure(self, op: Op, call: Call, rounds: list[Round]) -> tuple[Tensor, Tensor]:
+        """Return each slice's norm, or after a step its weights times their sides. Before one, also its pull's norm."""
+        if op == Op.SETTLE:
+            along = torch.zeros_like(self._l1)
+            for each in rounds:
+                sides = Many(side.to(self.wide) for side in each.take(self.sides).all)
+                self._per_slice(each, many.rescale(sides, each.take(call.weights)), along, False)
+            return along, along
+        pulled = norms = self._norms(call.weights, rounds)
+        if op == Op.STEER:
+            (kept, taken), pulled = self.shares(call), torch.zeros_like(norms)
+            for each in rounds:
+                grad = widened(each.take(call.grads))
+                pull = rules.average(each.take(self.pulls), grad, each.spread(kept), each.spread(taken))
+                self._per_slice(each, pull, pulled, True)
+        return norms, pulled
+
+    def _act(self, op: Op, call: Call, rounds: list[Round], own: Tensor, pulled: Tensor, roots: Tensor) -> None:
+        l1 = call.multiplier * self._l1
+        if op == Op.SETTLE:
+            keep = ~rules.group_crossed(own, (l1 == 0) * self._movable)
+            keep = (keep if call.skip is None else keep | call.skip).to(self.dtype)
+            for each in rounds:
+                many.rescale(each.take(call.weights), Many(self._slices(each, keep)))
+            return
+        old = torch.cat(self._flat_peaks)
+        *factors, new = rules.group_factors(own, pulled, old, l1, roots, self._movable)
         torch._foreach_copy_(
             self._flat_peaks, (new if call.skip is None else old.where(call.skip, new)).split(self._counts)
         )
@@ -99,13 +131,3 @@ class EagerGroups(EagerBatch):
             grad, side = rules.group_steer(widened(given), w, pull, out, back, code, call.scale, movable)
             each.put(self.sides, side)
             each.put_gradients(call, grad, given)
-
-    def _settle(self, call: Call, rounds: list[Round], l1: Tensor) -> None:
-        along = torch.zeros_like(l1)
-        for each in rounds:
-            sides = Many(side.to(self.wide) for side in each.take(self.sides).all)
-            self._reduce(each, many.rescale(sides, each.take(call.weights)), along, False)
-        keep = ~rules.group_crossed(along, (l1 == 0) * self._movable)
-        keep = (keep if call.skip is None else keep | call.skip).to(self.dtype)
-        for each in rounds:
-            many.rescale(each.take(call.weights), Many(self._slices(each, keep)))

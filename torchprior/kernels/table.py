@@ -55,11 +55,14 @@ class TableBatch(Batch):
     def run(self, op: Op, call: Call) -> float | Tensor:
         result = self._launch(op, call)
         if op is not Op.VALUE:
-            written: Sequence = call.weights if op is Op.SETTLE else call.grads
-            if 0 in call.pointers:
-                written = [tensor for tensor, at in zip(written, call.pointers, strict=True) if at]
-            increment_version(written)
+            self.mark_written(op, call)
         return result
+
+    def mark_written(self, op: Op, call: Call) -> None:
+        written: Sequence = call.weights if op is Op.SETTLE else call.grads
+        if 0 in call.pointers:
+            written = [tensor for tensor, at in zip(written, call.pointers, strict=True) if at]
+        increment_version(written)
 
     @abstractmethod
     def _launch(self, op: Op, call: Call) -> float | Tensor: ...

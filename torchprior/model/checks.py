@@ -8,6 +8,7 @@ from torch import Tensor
 from torchprior.kernels.batch import wide_dtype
 from torchprior.model import sharding
 from torchprior.priors.distribution import DistributionPrior
+from torchprior.priors.groups import Labelled
 from torchprior.priors.parts import Density, Part, Sparse
 from torchprior.priors.values import Value, broadcasts
 
@@ -15,6 +16,13 @@ from torchprior.priors.values import Value, broadcasts
 def checked(name: str, param: Tensor, part: Part) -> Part:
     """Return ``part`` fitted to ``param``."""
     refuse_unsupported(name, param)
+    if isinstance(part, Sparse) and isinstance(part.groups, Labelled):
+        if sharding.is_sharded(param):
+            raise ValueError(
+                f"{name!r} is sharded, and groups= does not reach across shards. Use DistributedDataParallel, "
+                "or dim= along the sharded dimension."
+            )
+        part = part.fitted(repr(name), param)  # Labels that do not fit would otherwise be blamed on the strength.
     for field in part.SETTINGS:
         _check_setting(name, param, part, "loc" if field == "loc" else "scale or strength", getattr(part, field))
     part, split = part.fitted(repr(name), param), set(sharding.split_dims(param).values())

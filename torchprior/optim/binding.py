@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchprior.core.grouping import refuse_parted
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.model import checks
@@ -115,6 +116,10 @@ class Binding:
                 f"{lost[0]!r} is trainable and has a prior, but is in none of the bound optimizers, so its prior "
                 "would be lost. Pass all optimizers to one bind(), freeze it, or leave it out with exclude=."
             )
+        refuse_parted(
+            [part for share in shares for part in share.values()],
+            "they are in different optimizers, or in parameter groups that differ in fused or maximize",
+        )
         near = list(neighbours)
         self._steppers = [[Stepper(terms, part, near, *kind) for kind, part in share.items()] for share in shares]
         for watch, share in zip(self._watches, shares, strict=True):

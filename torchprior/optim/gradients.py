@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from torchprior.core.grouping import share_a_group
 from torchprior.core.plan import Plan
 from torchprior.kernels.batch import same_layout
 from torchprior.model import sharding
@@ -35,6 +36,7 @@ class Gradients:
         except (TypeError, RuntimeError):  # A gradient is None or sparse.
             usual = False
         if not usual:
+            self._complete_groups(grads)
             grads = [None if grad is None else self._conform(row, grad) for row, grad in enumerate(grads)]
             pointers = [0 if grad is None else grad.data_ptr() for grad in grads]
             self._layouts = [None if grad is None else (grad.stride(), grad.nbytes) for grad in grads]
@@ -52,6 +54,18 @@ class Gradients:
                     grads[row] = self._copy(row)
                     pointers[row] = grads[row].data_ptr()
         return grads, pointers
+
+    def _complete_groups(self, grads: list) -> None:
+        """Give zeros to a tensor with no gradient if it shares a group with one that has: a group steps as a whole."""
+        terms = self.plan.terms
+        for job in (job for job in self.plan.jobs if job.batch.labelled):
+            stepping = [row for row in job.rows if grads[row] is not None]
+            idle = [row for row in job.rows if grads[row] is None]
+            for row in stepping:  # The list grows, since a tensor that joins may bring others.
+                for other in [other for other in idle if share_a_group(terms[row], terms[other])]:
+                    grads[other] = terms[other].param.grad = torch.zeros_like(terms[other].param)
+                    idle.remove(other)
+                    stepping.append(other)
 
     def _conform(self, row: int, grad: Tensor) -> Tensor:
         w, name = sharding.local(self.plan.params[row]), self.plan.terms[row].name

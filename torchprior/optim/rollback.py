@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchprior.core.grouping import groupings
 from torchprior.core.plan import Job, Plan
 from torchprior.kernels.batch import Call, Memory
 from torchprior.model import sharding
@@ -44,8 +45,9 @@ def _norm(strength: float | Tensor, memory: Memory) -> Tensor:
 
 def lower_peaks(plan: Plan, job: Job, wanted: bool | Tensor = True) -> None:
     """Take a tensor's largest present group as the peak of all, where the weights are a fraction of what they were."""
-    for term in (plan.terms[row] for row in job.rows):
-        if term.sparse and (peak := term.remembered().peak) is not None and peak.numel():
-            largest = term.sparse.groups.norms(term.distance()).max()
-            collapsed = (peak.max() > COLLAPSE * largest) & (largest > 0) & wanted
-            peak.clamp_(max=torch.where(collapsed, largest, math.inf))
+    for grouping in groupings(plan.terms[row] for row in job.rows):
+        for term, norms in zip(grouping.terms, grouping.spread(grouping.norms(), -1), strict=True):
+            if (peak := term.remembered().peak) is not None and peak.numel():
+                largest = norms.max()
+                collapsed = ((peak * (norms >= 0)).max() > COLLAPSE * largest) & (largest > 0) & wanted
+                peak.clamp_(max=torch.where(collapsed, largest, math.inf))

@@ -1,7 +1,6 @@
 """What priors do before and after an optimizer's update."""
 
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -58,7 +57,7 @@ class Stepper:
         if plan.plain and call.multiplier:
             densities.add_gradients(plan, self.chosen, call)
         for job in plan.jobs:
-            own = _share(call, job.rows)
+            own = call.narrowed_to(job.rows)
             if job.batch.sparse:
                 self.pending = call
                 if job.batch.grouped and plan.terms[job.rows[0]].version not in (None, own.weights[0]._version):
@@ -79,21 +78,12 @@ class Stepper:
             call = call._replace(weights=plan.weights())
         for batch, rows, _, _ in plan.jobs:
             if batch.sparse:
-                batch.run(Op.SETTLE, _share(call, rows))
+                batch.run(Op.SETTLE, call.narrowed_to(rows))
                 plan.terms[rows[0]].version = call.weights[rows[0]]._version
         stepped = plan.params[0 if call.pointers[0] else call.pointers.index(max(call.pointers))]  # one with a gradient
         for optimizer in optimizers:
             if copies_of(stepped, optimizer()):
                 _settle_copies(plan.terms, optimizer())
-
-
-def _share(call: Call, rows: list[int]) -> Call:
-    """Narrow a call on a whole plan to some of its rows."""
-    weights, multiplier, grads, pointers, scale, skip, dither = call
-    if len(rows) == len(grads):
-        return call
-    pick = itemgetter(*rows) if len(rows) > 1 else itemgetter(slice(rows[0], rows[0] + 1))
-    return Call(pick(weights), multiplier, pick(grads), pick(pointers), scale, skip, dither)
 
 
 @torch.no_grad()

@@ -112,5 +112,6 @@ class ScaledPrior(BuiltinPrior):
         return strength, look_up(owner, "loc", self.loc, names)
 
     def __repr__(self) -> str:
-        shown = {name: v for name, v in vars(self).items() if v is not None and not same({name: v}, {"loc": 0.0})}
+        given = {name: v for name, v in vars(self).items() if v is not None and not name.startswith("_")}
+        shown = {name: v for name, v in given.items() if not same({name: v}, {"loc": 0.0})}
         return f"{type(self).__name__}({', '.join(f'{name}={describe(v)}' for name, v in shown.items())})"

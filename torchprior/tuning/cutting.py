@@ -1,12 +1,13 @@
 """Cuts the weights, or groups, whose loss costs least, and moves the others to make up for them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from torchprior.core.term import Term
+from torchprior.core.terms import Terms
 from torchprior.model import sharding
 from torchprior.priors.groups import Groups
 from torchprior.priors.values import Value, tensor_like
@@ -15,6 +16,20 @@ from torchprior.tuning.sensitivity import Sensitivity
 
 FLOOR = 0.05  # Each tensor keeps at least this share of the requested density, so that no layer dies.
 NUDGE = 1e-4  # of a tensor's largest distance from loc: too little to change the outputs
+
+
+def with_groups(terms: Iterable[Term]) -> list[Term]:
+    return [term for term in terms if term.sparse is not None and term.param.numel() > 0]
+
+
+def live(terms: Terms) -> list[Term]:
+    """Return the terms that can be cut now."""
+    if found := with_groups(terms.live()):
+        return found
+    raise ValueError(
+        "SparsityTuner needs a sparse prior on trainable parameters: a LaplacePrior, ElasticNetPrior or "
+        "GroupLaplacePrior."
+    )
 
 
 def groups_in(term: Term) -> int:

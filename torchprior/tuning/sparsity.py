@@ -11,9 +11,8 @@ from torchprior.attachment import Priors, is_bound, terms_of
 from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import is_number, whole_number
-from torchprior.model import sharding
-from torchprior.tuning import counting, cutting, steering
-from torchprior.tuning.sensitivity import Sensitivity, block_size
+from torchprior.tuning import cutting
+from torchprior.tuning.weight_cutter import WeightCutter
 
 RAMP = 0.75  # of the steps. The rest is for the remaining weights to recover.
 CUTS = 50  # along the ramp. Twice as many did no better.
@@ -62,10 +61,7 @@ class SparsityTuner:
         self._end = max(1, int(RAMP * self._steps))
         self._step = self._called = 0  # the optimizer's steps: so far, and when step() was last called
         self._skipping = self._finished = False
-        self._share = steering.Share()
-        self._stated = steering.largest_strength(self._cuttable())  # A resumed run may be built with other strengths.
-        self._block = block_size([term.param.shape for term in self._sparse()])
-        self._sensitivities: dict[Term, Sensitivity] = {}
+        self._cutter = WeightCutter(self._terms, self._target)
         self.history: list[dict[str, float]] = []
         self._terms.observer = self
 
@@ -80,7 +76,7 @@ class SparsityTuner:
         due, done = (min(CUTS, step * CUTS // self._end) for step in (self._step, self._called))
         if not self._finished and self._step > self._called and (due > done or due == CUTS or not self.history):
             rounds = min(due - done, self._step - self._called, ROUNDS)
-            self._cut(self._goal(1 - due / CUTS), rounds, last=due == CUTS)
+            self._cut(self._cutter.goal(1 - due / CUTS), rounds, last=due == CUTS)
         elif self._finished and all(term.held is None for term in self._terms):
             self.finish()  # The run was resumed from a state that has not held the zeros.
         self._called = self._step
@@ -90,39 +86,10 @@ class SparsityTuner:
         """Cut to the target now and hold the zeros, as after early stopping. Once there, it changes no weight."""
         self._cut(self._target, ROUNDS, last=True)
 
-    def _goal(self, left: float) -> float:
-        """Return the share of zeros to cut to, given the share of the ramp that is left."""
-        goal, final = self._target * (1 - left**3), 1 - self._target
-        if left and self._share.reached <= steering.least_density(self._target):
-            # The prior has done the easy part early. Spread the hard part over more steps, by falling in proportion.
-            return max(goal, 1 - final ** (1 - left**2))
-        return goal
-
     def _cut(self, goal: float, rounds: int, last: bool) -> None:
-        terms = self._cuttable()
-        sensitivities, unit = self._sensitivities_of(terms), steering.largest_strength(terms)
-        balances = steering.weigh(sensitivities, unit)
-        total = sum(map(cutting.groups_in, terms))
-        zeros = total - sum(balance.nonzero for balance in balances.values())
-        earlier = self.history[-1]["goal"] if self.history else 0.0
-        self._share = self._share.after(1 - zeros / total, earlier, self._target)
-        level = steering.level_at(self._share.value, balances)
-
-        wanted = round(goal * total)
-        if wanted > zeros:
-            for left in range(rounds - 1, 0, -1):
-                cutting.cut(sensitivities, wanted - (wanted - zeros) * left**2 // rounds**2, self._target)
-        for term, cut in cutting.cut(sensitivities, wanted, self._target).items():
-            if last:
-                cutting.revive(term, cut)
-            self._terms.hold(term, cut if last else None)
-            free = last or steering.is_thin(term, balances[term], self._target)
-            steering.set_level(self._terms, term, 0.0 if free else min(level, steering.ceiling(balances[term])), unit)
-            sensitivities[term].fade()
+        sparsity, multiplier = self._cutter.cut(goal, self.history[-1]["goal"] if self.history else 0.0, rounds, last)
         if not (self._finished and self.history[-1]["goal"] == goal):
-            sparsity = goal if last else max(goal, zeros / total)
-            row = {"step": self._step, "sparsity": sparsity, "goal": goal, "multiplier": level / self._stated}
-            self.history.append(row)
+            self.history.append({"step": self._step, "sparsity": sparsity, "goal": goal, "multiplier": multiplier})
         self._finished = last
 
     @torch.no_grad()
@@ -132,12 +99,8 @@ class SparsityTuner:
         self._skipping = skip is not None and bool(skip)
         if self._skipping or self._step % max(1, self._end // (CUTS * GRADIENTS)):
             return
-        sensitivities = self._sensitivities_of(t for t in chosen if _has_groups(t) and _is_dense(t.param.grad))
-        for term, sensitivity in sensitivities.items():
-            grad = sharding.gathered(sharding.local_gradient(term.param).detach(), term.param, term.param.shape)
-            sensitivity.observe(grad, grad_scale)
-        if not self.history and (new := {t: found for t, found in sensitivities.items() if found.count == 1}):
-            steering.restrain(self._terms, new, steering.largest_strength(self._cuttable()))
+        dense = [term for term in cutting.with_groups(chosen) if _is_dense(term.param.grad)]
+        self._cutter.observe(dense, grad_scale, uncut=not self.history)
 
     def _after_step(self) -> None:
         skipped, self._skipping = self._skipping, False
@@ -149,33 +112,6 @@ class SparsityTuner:
                 "optimizer steps, so the target could be missed. Call it after each optimizer.step(), and give "
                 "steps= in optimizer steps, not epochs."
             )
-
-    def _sparse(self) -> list[Term]:
-        return list(filter(_has_groups, self._terms))
-
-    def _cuttable(self) -> list[Term]:
-        """Return the terms that count now, after checking that they can reach the target."""
-        terms = list(filter(_has_groups, self._terms.live()))
-        if not terms:
-            raise ValueError(
-                "SparsityTuner needs a sparse prior on trainable parameters: a LaplacePrior, ElasticNetPrior or "
-                "GroupLaplacePrior."
-            )
-        total, exempt = sum(map(cutting.groups_in, terms)), counting.counts({t: cutting.exempt(t) for t in terms})
-        least = sum(max(cutting.floor_of(term, self._target), n) for term, n in zip(terms, exempt, strict=True))
-        if total - round(self._target * total) < least or sum(exempt) == total:
-            raise ValueError(
-                f"A target of {self._target} is out of reach: {least} of the {total} weights or groups must stay, "
-                "to keep each layer alive or because their strength is 0. Lower it, or give them a strength."
-            )
-        return terms
-
-    def _sensitivities_of(self, terms: Iterable[Term]) -> dict[Term, Sensitivity]:
-        found = {term: self._sensitivities.get(term) or Sensitivity(term.param, self._block) for term in terms}
-        for term, sensitivity in found.items():
-            sensitivity.follow(term.param)
-        self._sensitivities |= found
-        return found
 
     def _shapes(self) -> dict[str, list[int]]:
         return {term.name: term.group_shape() for term in self._terms if term.sparse}
@@ -189,12 +125,10 @@ class SparsityTuner:
             "step": self._step,
             "called": self._called,
             "finished": self._finished,
-            "share": tuple(self._share),
-            "stated": self._stated,
             # torch.distributed.checkpoint stores a tuple whole. Of a list or dict it loads only the entries it has.
             "shapes": tuple(self._shapes().items()),
             "history": tuple(copy.deepcopy(self.history)),
-            "sensitivities": {term.name: s.state() for term, s in self._sensitivities_of(self._sparse()).items()},
+            **self._cutter.state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -203,37 +137,27 @@ class SparsityTuner:
         if state["format"] == 1:
             state = self._from_format_1(state)
         check_format(state, "SparsityTuner", FORMAT, _KEYS)
-        fresh = {term: Sensitivity(term.param, self._block) for term in self._sparse()}
-        saved = state["sensitivities"]
-        if dict(state["shapes"]) != self._shapes() or not all(
-            each.fits(saved[term.name]) for term, each in fresh.items() if term.name in saved
-        ):
-            raise ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
+        foreign = ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
+        if dict(state["shapes"]) != self._shapes():
+            raise foreign
         finished = state["finished"] and state["target"] == self._target
         if not finished and state["step"] >= self._steps:
             raise ValueError(
                 f"This state is from step {state['step']}, which leaves none of steps={self._steps} in which to reach "
                 f"a target of {self._target}. Nothing was loaded. Raise steps, or build the tuner as in the saved run."
             )
-        for term, sensitivity in fresh.items():
-            if term.name in saved:
-                sensitivity.load(saved[term.name])
-        self._sensitivities, self._finished = fresh, finished
-        self._step, self._called = state["step"], state["called"]
-        self._share, self._stated = steering.Share(*state["share"]), state["stated"]
+        if not self._cutter.load(state):
+            raise foreign
+        self._finished, self._step, self._called = finished, state["step"], state["called"]
         self.history = copy.deepcopy(list(state["history"]))
 
     def _from_format_1(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """Format 1 has no target, and no gradients. It is done if its last cut left as many zeros as we want."""
         check_format(state, "SparsityTuner", 1, ("step", "history"))
-        total = sum(map(cutting.groups_in, self._cuttable()))
+        total = sum(map(cutting.groups_in, cutting.live(self._terms)))
         finished = any(round(row["goal"] * total) == round(self._target * total) for row in state["history"][-1:])
-        added = {"called": state["step"], "share": (), "stated": self._stated, "sensitivities": {}}
+        added = {"called": state["step"], "share": (), "stated": self._cutter.state()["stated"], "sensitivities": {}}
         return {**state, **added, "target": self._target, "finished": finished}
-
-
-def _has_groups(term: Term) -> bool:
-    return term.sparse is not None and term.param.numel() > 0
 
 
 def _is_dense(grad: Tensor | None) -> bool:

@@ -288,6 +288,15 @@ def cuts_as_one_process(engine, prior, folder):
         assert first[2].sparsity() == reference[2].sparsity() > 0
 
 
+def a_pattern_is_cut_across_shards(_):
+    found = []
+    for wrap in (sharded, lambda model: model):
+        model = wrap(network())
+        SparsityTuner(attach(model, LaplacePrior(strength=1), on="0.weight"), "1:3", steps=10).finish()
+        found.append(whole(model[0].weight))
+    assert torch.equal(*found) and (found[0].view(5, 2, 3).count_nonzero(-1) == 1).all()
+
+
 def ties_are_cut_exactly_across_shards(_):
     found = []
     for wrap in (sharded, lambda model: model):
@@ -383,6 +392,7 @@ CASES |= {
     f"{engine} cuts, {prior}": partial(cuts_as_one_process, engine, prior)
     for engine, prior in product(["DDP", "ZeRO", "FSDP2", "FSDP2 replicas"], ["elastic", "rows"])
 }
+CASES["FSDP2 cuts a pattern"] = a_pattern_is_cut_across_shards
 CASES["FSDP2 cuts ties"] = ties_are_cut_exactly_across_shards
 CASES[trainer_under_fsdp2.__name__] = trainer_under_fsdp2
 

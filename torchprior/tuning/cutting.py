@@ -12,6 +12,7 @@ from torchprior.model import sharding
 from torchprior.priors.groups import Groups
 from torchprior.priors.values import Value, tensor_like
 from torchprior.tuning import counting
+from torchprior.tuning.pattern import Blocks
 from torchprior.tuning.sensitivity import Sensitivity
 
 FLOOR = 0.05  # Each tensor keeps at least this share of the requested density, so that no layer dies.
@@ -79,17 +80,23 @@ def _ranks(term: Term, sensitivity: Sensitivity) -> Tensor:
     return ranks.masked_fill_(exempt(term), counting.HIGHEST)
 
 
-def cut(sensitivities: Mapping[Term, Sensitivity], count: int, target: float) -> dict[Term, Tensor]:
+def cut(
+    sensitivities: Mapping[Term, Sensitivity], count: int, target: float, blocks: Blocks | None
+) -> dict[Term, Tensor]:
     """Leave at least ``count`` groups at ``loc``, and return the marks of exactly that many."""
-    cuts = _choose(sensitivities, count, target)
+    ranks = {term: _ranks(term, sensitivity) for term, sensitivity in sensitivities.items()}
+    if blocks:
+        for term in ranks:
+            blocks.protect(term, ranks[term])
+    cuts = _choose(ranks, count, target)
+    del ranks
     for term, marks in cuts.items():
         _apply(term, sensitivities[term], marks)
     return cuts
 
 
-def _choose(sensitivities: Mapping[Term, Sensitivity], count: int, target: float) -> dict[Term, Tensor]:
+def _choose(ranks: Mapping[Term, Tensor], count: int, target: float) -> dict[Term, Tensor]:
     """Mark the ``count`` cheapest groups of all terms, leaving each its floor."""
-    ranks = {term: _ranks(term, sensitivity) for term, sensitivity in sensitivities.items()}
     allowed = {term: groups_in(term) - floor_of(term, target) for term in ranks}
     while True:
         cuts = counting.lowest(ranks, count)

@@ -12,6 +12,7 @@ from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import is_number, whole_number
 from torchprior.tuning import cutting
+from torchprior.tuning.pattern import parse
 from torchprior.tuning.weight_cutter import WeightCutter
 
 RAMP = 0.75  # of the steps. The rest is for the remaining weights to recover.
@@ -31,7 +32,8 @@ class SparsityTuner:
 
     Args:
         priors: With at least one sparse prior. They must be bound before the first step.
-        target: The share of elements, or of groups under a group prior, that end at ``loc``.
+        target: The share of elements, or of groups under a group prior, that end at ``loc``. Or ``"2:4"``, or any
+            ``"N:M"``, to keep N of every M weights along each layer's inputs.
         steps: The length of the run in optimizer steps. Call :meth:`step` after each, on every rank.
 
     Attributes:
@@ -53,15 +55,17 @@ class SparsityTuner:
         tensor([3, 7])
     """
 
-    def __init__(self, priors: Priors, target: float, *, steps: int) -> None:
-        if not (is_number(target, 0) and 0 < target < 1):
-            raise ValueError(f"target is a share between 0 and 1, such as 0.9 for 90% zeros, got {target!r}.")
+    def __init__(self, priors: Priors, target: float | str, *, steps: int) -> None:
+        pattern = parse(target) if isinstance(target, str) else None
+        if not pattern and not (is_number(target, 0) and 0 < float(target) < 1):
+            raise ValueError(f"target is a share between 0 and 1, such as 0.9 for 90% zeros, or '2:4', got {target!r}.")
         self._priors, self._terms = priors, terms_of(priors)
-        self._target, self._steps = float(target), whole_number("steps", steps)
+        self._target, self._steps = pattern.zeros if pattern else float(target), whole_number("steps", steps)
+        self._asked = str(pattern) if pattern else self._target
         self._end = max(1, int(RAMP * self._steps))
         self._step = self._called = 0  # the optimizer's steps: so far, and when step() was last called
         self._skipping = self._finished = False
-        self._cutter = WeightCutter(self._terms, self._target)
+        self._cutter = WeightCutter(self._terms, self._target, pattern)
         self.history: list[dict[str, float]] = []
         self._terms.observer = self
 
@@ -121,7 +125,7 @@ class SparsityTuner:
         return {
             "kind": "SparsityTuner",
             "format": FORMAT,
-            "target": self._target,
+            "target": self._asked,
             "step": self._step,
             "called": self._called,
             "finished": self._finished,
@@ -140,11 +144,11 @@ class SparsityTuner:
         foreign = ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
         if dict(state["shapes"]) != self._shapes():
             raise foreign
-        finished = state["finished"] and state["target"] == self._target
+        finished = state["finished"] and state["target"] == self._asked
         if not finished and state["step"] >= self._steps:
             raise ValueError(
                 f"This state is from step {state['step']}, which leaves none of steps={self._steps} in which to reach "
-                f"a target of {self._target}. Nothing was loaded. Raise steps, or build the tuner as in the saved run."
+                f"a target of {self._asked}. Nothing was loaded. Raise steps, or build the tuner as in the saved run."
             )
         if not self._cutter.load(state):
             raise foreign

@@ -9,12 +9,14 @@ from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.model import sharding
 from torchprior.tuning import counting, cutting, steering
+from torchprior.tuning.pattern import Blocks, Pattern
 from torchprior.tuning.sensitivity import Sensitivity, block_size
 
 
 class WeightCutter:
-    def __init__(self, terms: Terms, target: float) -> None:
-        self._terms, self._target = terms, target
+    def __init__(self, terms: Terms, target: float, pattern: Pattern | None) -> None:
+        self._terms, self._target, self._pattern = terms, target, pattern
+        self._blocks()
         self._share = steering.Share()
         self._stated = steering.largest_strength(self._cuttable())  # A resumed run may be built with other strengths.
         self._block = block_size([term.param.shape for term in cutting.with_groups(terms)])
@@ -39,7 +41,7 @@ class WeightCutter:
 
     def cut(self, goal: float, earlier: float, rounds: int, last: bool) -> tuple[float, float]:
         """Go from the ``earlier`` goal to this one. Return the share reached, and the factor on the strengths."""
-        terms = self._cuttable()
+        blocks, terms = self._blocks(), self._cuttable()
         sensitivities, unit = self._sensitivities_of(terms), steering.largest_strength(terms)
         balances = steering.weigh(sensitivities, unit)
         total = sum(map(cutting.groups_in, terms))
@@ -50,8 +52,8 @@ class WeightCutter:
         wanted = round(goal * total)
         if wanted > zeros:
             for left in range(rounds - 1, 0, -1):
-                cutting.cut(sensitivities, wanted - (wanted - zeros) * left**2 // rounds**2, self._target)
-        for term, cut in cutting.cut(sensitivities, wanted, self._target).items():
+                cutting.cut(sensitivities, wanted - (wanted - zeros) * left**2 // rounds**2, self._target, blocks)
+        for term, cut in cutting.cut(sensitivities, wanted, self._target, blocks).items():
             if last:
                 cutting.revive(term, cut)
             self._terms.hold(term, cut if last else None)
@@ -59,6 +61,11 @@ class WeightCutter:
             steering.set_level(self._terms, term, 0.0 if free else min(level, steering.ceiling(balances[term])), unit)
             sensitivities[term].fade()
         return goal if last else max(goal, zeros / total), level / self._stated
+
+    def _blocks(self) -> Blocks | None:
+        if self._pattern is None:
+            return None
+        return Blocks(self._pattern, self._terms, {term: cutting.exempt(term) for term in cutting.live(self._terms)})
 
     def _cuttable(self) -> list[Term]:
         """Return the terms that count now, after checking that they can reach the target."""

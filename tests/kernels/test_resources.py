@@ -163,7 +163,7 @@ def test_a_damaged_cache_is_written_anew(monkeypatch, tmp_path, suffix, kept):
     from torchprior.kernels import cpu
 
     def penalty():
-        monkeypatch.setattr(cpu, "_kernels", cache(cpu._kernels.__wrapped__))  # as in a new process
+        monkeypatch.setattr(cpu, "_kernel", cache(cpu._kernel.__wrapped__))  # as in a new process
         return attach(nn.ParameterList([torch.ones(3)]), GaussianPrior(strength=2)).penalty()
 
     monkeypatch.setattr(cpu.numba.config, "CACHE_DIR", str(tmp_path))

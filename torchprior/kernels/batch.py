@@ -54,9 +54,9 @@ class Call(NamedTuple):
 
     def narrowed_to(self, rows: list[int]) -> "Call":
         """Return the call on only some of the tensors."""
-        weights, multiplier, grads, pointers, scale, skip, dither = self
-        if len(rows) == len(weights):
+        if len(rows) == len(self.weights):
             return self
+        weights, multiplier, grads, pointers, scale, skip, dither = self
         pick = itemgetter(*rows) if len(rows) > 1 else itemgetter(slice(rows[0], rows[0] + 1))
         return Call(pick(weights), multiplier, grads and pick(grads), pointers and pick(pointers), scale, skip, dither)
 

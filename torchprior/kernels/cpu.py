@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from torchprior.kernels.batch import SPACING, Call, Early, Op, Operands
 from torchprior.kernels.table import TableBatch
 
 LARGE = 1 << 20  # elements in a batch
+REDUCE, APPLY, BOTH = (0,), (1,), (0, 1)  # the passes over groups
 
 
 class NumbaBatch(TableBatch):
@@ -28,7 +29,7 @@ class NumbaBatch(TableBatch):
         self._size = sum(w.numel() for w in weights)
         self._head = (len(items), self.table.data_ptr())
         self._no_sums = array("d" if self.wide == torch.float64 else "f", [0]) * (3 * self.groups)
-        self._kernels: dict[Op, Any] = {}
+        self._kernels: dict[tuple, Any] = {}
         self._last_scale = 1.0
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
 
@@ -62,19 +63,19 @@ class NumbaBatch(TableBatch):
 
     def reduce(self, op: Op, call: Call) -> Tensor:
         sums = torch.zeros(self.groups, 3, dtype=self.wide, device=self.device)
-        self._launch(op, call, slice(0, 1), sums.data_ptr())
+        self._launch(op, call, REDUCE, sums.data_ptr())
         return sums
 
     def apply(self, op: Op, call: Call, sums: Tensor) -> None:
-        self._launch(op, call, slice(1, 2), sums.data_ptr())
+        self._launch(op, call, APPLY, sums.data_ptr())
         self.mark_written(op, call)
 
-    def _launch(self, op: Op, call: Call, passes: slice = slice(None), sums: int = 0) -> float:
+    def _launch(self, op: Op, call: Call, passes: tuple[int, ...] = BOTH, sums: int = 0) -> float:
         _, multiplier, _, pointers, scale, skip, dither = call
         if skip is not None and skip.tolist():
             return 0.0
-        if (kernels := self._kernels.get(op)) is None:
-            kernels = self._kernels[op] = _kernels(op, self.dtype, self.grouped, self.variant)
+        if (kernel := self._kernels.get((op, passes))) is None:
+            kernel = self._kernels[op, passes] = _kernel(op, self.dtype, passes if self.grouped else (), self.variant)
         count = threads.available() if self._size >= threads.GRAIN else 1
         factor: Any = scale if isinstance(scale, float) else scale.tolist()
         numbers = array("d", [multiplier, factor, 0.0, 1.0] + [0.0] * count)
@@ -84,32 +85,26 @@ class NumbaBatch(TableBatch):
             scratch = self._no_sums[:]
             sums = scratch.buffer_info()[0]
         job = array("q", [0, count, *self._head, numbers.buffer_info()[0], sums, *pointers])
-        for kernel in kernels[passes]:
-            if count == 1:
-                kernel.ctypes(job.buffer_info()[0])
-            else:
-                threads.run(kernel, job.buffer_info()[0], count)
-            job[0] = 0
+        if count == 1:
+            kernel.ctypes(job.buffer_info()[0])
+        else:
+            threads.run(kernel, job.buffer_info()[0], count)
         return sum(numbers[4:])
 
 
 @cache
-def _kernels(op: Op, dtype: torch.dtype, grouped: bool, variant: tuple[bool, ...]) -> list:
+def _kernel(op: Op, dtype: torch.dtype, passes: tuple[int, ...], variant: tuple[bool, ...]) -> Any:
+    """Compile the loop over elements, or if there are ``passes`` those over groups."""
     many_loc, many_l1, many_l2, masked, tiled = variant
-    if not grouped:
-        return [_compiled(cpu_loops.elements, op, dtype, many_loc, many_l1, many_l2, masked)]
-    return [
-        _compiled(cpu_loops.reducing, op, dtype, tiled),
-        _compiled(cpu_loops.applying, op, dtype, many_l1, masked, tiled),
+    over_groups = cpu_loops.reducing(op, dtype, tiled), cpu_loops.applying(op, dtype, many_l1, masked, tiled)
+    loops = [over_groups[each] for each in passes] or [
+        cpu_loops.elements(op, dtype, many_loc, many_l1, many_l2, masked)
     ]
-
-
-def _compiled(loop: Callable, op: Op, dtype: torch.dtype, *flags: bool) -> Any:
-    function = cpu_loops.over_rows(op, dtype, loop is not cpu_loops.elements, loop(op, dtype, *flags))
+    function = cpu_loops.over_rows(op, dtype, bool(passes), loops)
     # Numba's cache watches only the function's own file, and two processes that compile different closures
     # under one name can swap them. So each closure gets a name of its own, which covers the other sources.
     stamp = zlib.crc32(b"".join(Path(str(module.__file__)).read_bytes() for module in (rules, table, cpu_primitives)))
-    function.__qualname__ = f"{loop.__name__}_{op.name}_{str(dtype)[6:]}_{bytes(flags).hex()}_{stamp:x}"
+    function.__qualname__ = f"{op.name}_{str(dtype)[6:]}_{bytes(passes).hex()}_{bytes(variant).hex()}_{stamp:x}"
     signature = numba.void(numba.int64)
     for _ in range(2):
         try:

@@ -36,12 +36,14 @@ from torchprior.kernels.table import (
 
 SMALL = 4096  # A smaller tensor goes to one thread.
 STRETCH = 4096  # Terms that are summed in the weights' own precision, before they join a float64.
-_loop: Any = None  # Each kernel has its own.
+CACHED = 1 << 13  # Elements that stay in the nearest caches from one loop to the next.
+_earlier: Any = None  # Each kernel has its own loops.
+_loop: Any = None
 
 
-def over_rows(op: Op, dtype: torch.dtype, grouped: bool, loop: Any) -> Any:
-    """Return the kernel that has ``loop`` do each thread's part of each tensor: a range of elements, or of groups."""
-    value, settle, real = op == Op.VALUE, op == Op.SETTLE, FORMATS[dtype][1]
+def over_rows(op: Op, dtype: torch.dtype, grouped: bool, loops: list) -> Any:
+    """Return the kernel in which one or two ``loops`` do each thread's part of each tensor: elements, or groups."""
+    value, settle, real, two = op == Op.VALUE, op == Op.SETTLE, FORMATS[dtype][1], len(loops) == 2
 
     def kernel(address: int) -> None:
         job = at(address, np.int64)
@@ -57,12 +59,17 @@ def over_rows(op: Op, dtype: torch.dtype, grouped: bool, loop: Any) -> Any:
                 start, stop = count * ticket // job[1], count * (ticket + 1) // job[1]
                 if row[SIZE] < SMALL:
                     start, stop = 0, count if index % job[1] == ticket else 0
-                if (value or grad != 0) and start < stop:
-                    total += _loop(row, start, stop, grad, numbers, at(job[5], real))
+                # Groups that interleave would be cut into stretches too short to be fast.
+                step = 1 + CACHED // row[INNER] if two and count * row[INNER] == row[SIZE] else count
+                for first in range(start, stop if value or grad != 0 else start, step):
+                    if two:
+                        _earlier(row, first, min(first + step, stop), grad, numbers, at(job[5], real))
+                    total += _loop(row, first, min(first + step, stop), grad, numbers, at(job[5], real))
             numbers[4 + ticket] = total
 
     # In the closure the loop would be pickled into the key of Numba's cache, and differently in each process.
-    return FunctionType(kernel.__code__, globals() | {"_loop": inlined(loop)}, closure=kernel.__closure__)
+    own = {"_earlier": inlined(loops[0]), "_loop": inlined(loops[-1])}
+    return FunctionType(kernel.__code__, globals() | own, closure=kernel.__closure__)
 
 
 def elements(op: Op, dtype: torch.dtype, many_loc: bool, many_l1: bool, many_l2: bool, masked: bool) -> Any:

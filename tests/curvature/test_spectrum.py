@@ -131,4 +131,5 @@ def test_overconfidence_is_that_of_leaving_each_example_out(strength, classes):
         model.weight.data, loss_fn, target = torch.cat([-solve(x, y), solve(x, y)]) / 2, F.cross_entropy, y.long()
     curvature = read(model, loss_fn, in_batches(x, target, 50), 150).curvature
     gamma = gamma_of(curvature.dense(), strength * classes)
-    assert overconfidence(curvature, gamma) == pytest.approx(expected.item(), rel=0.15, abs=0.05)
+    found = overconfidence(curvature, torch.ones(curvature.size).double(), gamma, is_linear=True)
+    assert found == pytest.approx(expected.item(), rel=0.15, abs=0.05)

@@ -17,7 +17,7 @@ from tests.curvature.test_likelihood import cox
 from tests.problems import flat
 from tests.tuning.evidence_runs import ADAM, diabetes, digits, fit, network
 from torchprior import EvidenceTuner, GaussianPrior, attach
-from torchprior.tuning import mackay
+from torchprior.tuning import mackay, survey
 
 SGD = partial(torch.optim.SGD, lr=0.2)
 
@@ -306,12 +306,31 @@ def test_weights_that_feed_a_normalisation_do_not_tighten_a_shared_prior():
     assert F.mse_loss(model.eval()(test_x), test_y) < 1.1 * best_fixed(build, F.mse_loss, *data, 50, 50, (1, 3, 10))
 
 
-def test_a_batch_normalised_classifier_is_kept_from_learning_noise_by_heart():
-    x, y, _ = noisy_labels()
-    hidden = nn.Linear(20, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU()
-    model = nn.Sequential(*hidden, nn.Linear(64, 2))
-    tuned(model, F.cross_entropy, x[:400], y[:400], 40, 50, optimizer=partial(ADAM, lr=0.005))
-    assert F.cross_entropy(model.eval()(x[400:]), y[400:]) < 0.8  # Guessing gives 0.69, and a weak prior over 1.2.
+def normalised(norm, outputs):
+    hidden = nn.Linear(20, 64), norm(64), nn.ReLU(), nn.Linear(64, 64), norm(64), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(64, outputs))
+
+
+@pytest.mark.parametrize(("norm", "epochs"), [(nn.BatchNorm1d, 40), (nn.LayerNorm, 40), (nn.RMSNorm, 80)])
+def test_a_normalised_classifier_is_kept_from_learning_noise_by_heart(norm, epochs):
+    (x, y, _), model = noisy_labels(), normalised(norm, 2)
+    tuned(model, F.cross_entropy, x[:400], y[:400], epochs, 50, optimizer=partial(ADAM, lr=0.005))
+    # The best fixed prior gives 0.62, and a weak one over 1.2.
+    assert F.cross_entropy(model.eval()(x[400:]), y[400:]) < 1.2 * 0.62
+
+
+def test_calibration_tightens_a_layer_normalised_regression(monkeypatch):
+    x = torch.randn(2400, 20)
+    y = torch.poisson((0.5 + x[:, :1].sin()).exp())
+
+    def held_out():
+        model = seeded(normalised, nn.LayerNorm, 1)()
+        tuned(model, nn.PoissonNLLLoss(), x[:400], y[:400], 40, 50, optimizer=partial(ADAM, lr=0.003))
+        return (model(x[400:]) - 0.5 - x[400:, :1].sin()).square().mean()
+
+    calibrated = held_out()
+    monkeypatch.setattr(survey, "LAYER_NORMS", ())
+    assert calibrated < 0.8 * held_out()
 
 
 def test_pure_noise_does_not_drive_sgd_to_diverge():

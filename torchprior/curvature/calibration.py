@@ -1,8 +1,9 @@
-"""Tells from the training data alone whether a classifier will be overconfident on new data.
+"""Tells from the training data alone whether a model will be overconfident on new data.
 
-Had an example been left out, its logits would lie at ``f + v * g``, where ``g`` is its loss's gradient and ``v`` is
-how freely the other examples let them move. One ``v`` is taken for all. It follows from gamma, which is the sum of
-``v * b / (1 + v * b)`` over the eigenvalues ``b`` of the examples' Hessians.
+Had an example been left out, its output would lie at ``f + v * g``, where ``g`` is its loss's gradient and ``v`` is
+how freely the other examples let it move. ``v`` is taken in proportion to the output's variance under the prior,
+which is far larger for an example that a network has learned by heart. The common factor follows from gamma, which
+is the sum of ``v * b / (1 + v * b)`` over the eigenvalues ``b`` of the examples' Hessians.
 """
 
 import math
@@ -12,29 +13,69 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchprior.curvature.inspection import signs_like
+from torchprior.curvature.likelihood import Likelihood
 from torchprior.curvature.products import Curvature, Graph
+from torchprior.kernels.batch import widened
 
-DOUBLINGS = 16  # of v, from the least that it can be, among which it is sought
+DRAWS = 4  # from the prior. The variances differ by orders of magnitude, so a rough figure for each will do.
+DOUBLINGS = 24  # of the common factor, from the least that it can be, among which it is sought
+SUREST = 1.5  # the most that leaving an example out makes of a network's output, over the typical size of a fitted one
 
 
-def overconfidence(curvature: Curvature, gamma: float) -> float:
-    """Return the share by which the logits of left-out examples are too large; below 0 if they are too small."""
-    trace = float(curvature.sum(lambda graph: (graph.weights * graph.hessian.diagonal).sum()))
+def overconfidence(curvature: Curvature, ridge: Tensor, gamma: float, *, is_linear: bool) -> float:
+    """Return the share by which the outputs for left-out examples are too large; below 0 if they are too small."""
+    likelihood = curvature.likelihood
+    variances: dict[int, Tensor] = {}  # by the id of each batch in the sample
+
+    def trace_and_squares(graph: Graph) -> Tensor:
+        squares = _squares(likelihood, _centred(likelihood, graph.jacobian.output))
+        if is_linear:  # The variances differ by less than a few draws would.
+            variance = torch.ones_like(squares)
+        else:
+            moves = (graph.jacobian.times(signs_like(ridge) * ridge.rsqrt()) for _ in range(DRAWS))
+            variance = torch.stack([_squares(likelihood, _centred(likelihood, move)) for move in moves]).mean(0)
+        variances[id(graph.examples)] = variance
+        each = (
+            graph.weights * variance * graph.hessian.diagonal,
+            graph.copies * squares,
+            graph.copies.expand_as(squares),
+        )
+        return torch.stack([values.sum() for values in each])
+
+    trace, squares, count = curvature.sum(trace_and_squares, 3).tolist()
     if not (gamma > 0 and trace > 0):
         return 0.0
-    freedoms = (gamma / trace * 2.0 ** np.arange(DOUBLINGS)).tolist()
+    factors = (gamma / trace * 2.0 ** np.arange(DOUBLINGS)).tolist()
 
     def gammas(graph: Graph) -> Tensor:
-        values = graph.weights / graph.copies * graph.hessian.eigenvalues()
-        return torch.stack([(graph.copies * values / (values + 1 / v)).sum() for v in freedoms])
+        values = graph.weights / graph.copies * variances[id(graph.examples)] * graph.hessian.eigenvalues()
+        return torch.stack([(graph.copies * values / (values + 1 / factor)).sum() for factor in factors])
 
-    freedom = float(np.exp(np.interp(gamma, curvature.sum(gammas, DOUBLINGS).tolist(), np.log(freedoms))))
+    factor = float(np.exp(np.interp(gamma, curvature.sum(gammas, DOUBLINGS).tolist(), np.log(factors))))
 
     def slope_and_curvature(graph: Graph) -> Tensor:
-        """Of the loss on the left-out examples, in a factor on their logits."""
-        logits = graph.jacobian.output.detach() + freedom * graph.weights / graph.copies * graph.output_gradient
-        at, hessian = curvature.likelihood.derivatives(logits, graph.target)
-        return torch.stack([(graph.weights * logits * each).sum() for each in (at.gradient, hessian.times(logits))])
+        """Of the loss on the left-out examples, in a factor on their outputs."""
+        fitted = _centred(likelihood, graph.jacobian.output)
+        moved = fitted + factor * variances[id(graph.examples)] * graph.weights / graph.copies * graph.output_gradient
+        if not is_linear:  # The step is then right only in its direction: a normalisation bounds the output.
+            most = _squares(likelihood, fitted).clamp(min=SUREST**2 * squares / count)
+            moved *= (most / _squares(likelihood, moved)).nan_to_num(1).clamp(max=1).sqrt()
+        at, hessian = likelihood.derivatives(graph.jacobian.output.detach() - fitted + moved, graph.target)
+        return torch.stack([(graph.weights * moved * each).sum() for each in (at.gradient, hessian.times(moved))])
 
     slope, bend = curvature.sum(slope_and_curvature, 2).tolist()
     return slope / max(bend, sys.float_info.min) if math.isfinite(slope + bend) else 0.0  # Saturation leaves no bend.
+
+
+def _centred(likelihood: Likelihood, output: Tensor) -> Tensor:
+    """Return the output less the one that shows no confidence: equal logits, or the same value for each example."""
+    output = widened(output.detach())
+    if likelihood.is_softmax:
+        return output - output.mean(likelihood.mixed, keepdim=True)
+    return output if likelihood.is_classifier else output - output.mean(0)
+
+
+def _squares(likelihood: Likelihood, output: Tensor) -> Tensor:
+    """Return the mean square for each term of the loss."""
+    return output.square().mean(likelihood.mixed, keepdim=True) if likelihood.mixed else output.square()

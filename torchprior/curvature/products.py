@@ -98,6 +98,7 @@ class Graph:
     """One batch of the sample. Each row counts ``weights`` times, and stands for ``copies`` examples."""
 
     def __init__(self, whole: Curvature, examples: Examples) -> None:
+        self.examples = examples
         output, self.target = whole.forward(examples.batch)
         self.jacobian = Jacobian(output, whole.params)
         at, self.hessian = whole.likelihood.derivatives(output, self.target)

@@ -10,12 +10,11 @@ FIRST_GAMMA, MOST_GAMMA = 0.5, 0.9  # The first update, and any other, leaves ga
 TIGHTENING = 1.2  # the factor between the strengths that are tried for that
 OUTWEIGHING = 100  # A prior this many times as stiff as the data has switched its weights off, and tightens no more.
 
-# A classifier's factor on MacKay's strength. These were chosen by held-out loss.
-FIRST_FACTOR, LEAST_FACTOR, MOST_FACTOR = 0.5, 0.1, 3.0  # It starts low, since too strong a prior kills units for good.
+# The factor on MacKay's strength that follows calibration. These were chosen by held-out loss.
+FIRST_FACTOR, LEAST_FACTOR = 0.5, 0.1  # A classifier's starts low, since too strong a prior kills units for good.
 RESPONSE = 1.5  # the change in the strength's logarithm that undoes a unit of overconfidence
-RISE = 3.0  # the most by which one update raises it
-PESSIMISM = 0.2  # the overconfidence that the estimate shows when held-out loss is at its lowest
-NORMALISED_PESSIMISM = 0.5  # the same with scale-free weights, which shrink and so look freer than training finds them
+RISE = 3.0  # the most by which one update raises it; at 5, SGD overshoots to a dead network
+PESSIMISM = 0.3  # the overconfidence that the estimate shows when held-out loss is at its lowest
 
 
 class PriorFit(NamedTuple):
@@ -37,8 +36,8 @@ class Measurement(NamedTuple):
     weights: int
     load: float  # gamma over the most that the data could determine: 1 where the model has learned them by heart
     is_linear: bool  # in the tuned weights
-    is_normalised: bool  # Some of them are scale-free.
-    overconfidence: float | None  # of a classifier on left-out examples, as a share of its logits
+    is_classifier: bool
+    overconfidence: float | None  # on left-out examples, as a share of the outputs; None if it is not measured
 
     def is_finite(self) -> bool:
         return math.isfinite(self.gamma + self.loss + sum(prior.square for prior in self.priors))
@@ -75,19 +74,18 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
     """Return a factor for what MacKay's update leaves out: that the curvature itself moves with the strength.
 
     Under a weaker prior a network's layers grow and give more curvature, so the evidence wants it tighter. But a
-    classifier's logits grow too, and give less. Either can win, so there the factor follows its calibration.
+    classifier's logits grow too, and give less. Either can win, so there the factor follows its calibration. It has
+    no upper bound, since a normalised network can need a hundred times MacKay's strength.
     """
     depth = 1 if found.is_linear else 1 + found.load
     if found.overconfidence is None:
         return depth
     gamma = sum(prior.gamma for prior in found.priors)
     if is_first or not gamma > 0:
-        return FIRST_FACTOR * depth
+        return FIRST_FACTOR * depth if found.is_classifier else depth
     present = sum(prior.strength * prior.square for prior in found.priors) / unit / gamma
-    # Scale-free weights can fit as much under any prior, so MacKay's strength is then no upper guide.
-    pessimism, most = (NORMALISED_PESSIMISM, math.inf) if found.is_normalised else (PESSIMISM, MOST_FACTOR)
-    step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(RISE)))
-    return min(max(present * step, LEAST_FACTOR), most)
+    step = math.exp(min(RESPONSE * (found.overconfidence - PESSIMISM), math.log(RISE)))
+    return max(present * step, LEAST_FACTOR if found.is_classifier else depth)
 
 
 def _least_change(found: Measurement, is_first: bool) -> float:

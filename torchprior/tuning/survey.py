@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
@@ -24,6 +24,9 @@ JITTER_PRODUCTS = 8  # An optimizer's jitter sits in the stiffest directions, wh
 MOST_JITTER = 0.9  # of the loss; the estimate rests on a linear model, which must not explain all of it away
 DRIFT = 1e-4  # the relative difference in squared weights at which ranks hold different models
 HELD = 1e30  # the curvature that stands for a weight that cannot move
+# Behind these a network fits its noise under any prior that the evidence would choose. Batch normalisation is not among
+# them: its running statistics lag in training, and a regression would show that as overconfidence.
+LAYER_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,9 @@ class Survey:
             load, loss, overconfidence = min(gamma * reading.share / max(curvature.rank, 1), 1), reading.loss, None
             if likelihood.is_quadratic and reading.is_complete:
                 loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
-            if likelihood.is_classifier:
-                overconfidence = calibration.overconfidence(curvature, gamma)
+            has_layer_norm = any(isinstance(module, LAYER_NORMS) for module in objective.model.modules())
+            if likelihood.is_classifier or has_layer_norm:
+                overconfidence = calibration.overconfidence(curvature, proper, gamma, is_linear=is_linear)
         fits = [
             self._fit(Tuned(list(terms), prior.index), gammas[terms], terms[0] in scale_free)
             for prior, terms in zip(priors, judged, strict=True)
@@ -77,7 +81,7 @@ class Survey:
             weights=len(ridge),
             load=load,
             is_linear=is_linear,
-            is_normalised=bool(scale_free),
+            is_classifier=likelihood.is_classifier,
             overconfidence=overconfidence,
         )
 

@@ -3,11 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+VOCABULARY = 1000  # With this many classes, differentiating a loss twice can cost more than the model does.
 
 
 class Derivatives:
@@ -68,14 +70,18 @@ class Softmax(Hessian):
     """Of a cross-entropy over ``dim``: ``share * (diag(p) - p p')``, where a term has that share of the loss."""
 
     def __init__(self, loss: Loss, output: Tensor, target: Tensor, dim: int) -> None:
-        # The shares do not depend on the outputs. They are read at 0, where no class is saturated.
-        at, classes = Derivatives(loss, torch.zeros_like(output), target), output.shape[dim]
-        first = torch.zeros_like(output)
-        first.narrow(dim, 0, 1).fill_(1)
-        shares = at.times(first).narrow(dim, 0, 1).nan_to_num(0) * classes**2 / (classes - 1)
+        self._output, self.dim = output, dim
+        shares = _plain_shares(loss, output, target, dim) if output.shape[dim] >= VOCABULARY else None
+        shares = _shares(loss, output, target, dim) if shares is None else shares
         self.shares, self.lowest = shares.clamp(min=0), shares.min()
-        self.p, self.dim = output.softmax(dim), dim
-        self.diagonal = self.shares * self.p * (1 - self.p)
+
+    @cached_property
+    def p(self) -> Tensor:
+        return self._output.softmax(self.dim)
+
+    @cached_property
+    def diagonal(self) -> Tensor:  # type: ignore[override]
+        return self.shares * self.p * (1 - self.p)
 
     def eigenvalues(self) -> Tensor:
         # One is 0, since only differences of logits count. The two likeliest classes share a direction.
@@ -92,8 +98,30 @@ class Softmax(Hessian):
         return self.shares * self.p * (v - (self.p * v).sum(self.dim, keepdim=True))
 
     def root_times(self, v: Tensor) -> Tensor:
-        v = (self.shares * self.p).sqrt() * v
-        return v - self.p * v.sum(self.dim, keepdim=True)
+        v = (self.shares * self.p).sqrt_().mul_(v)
+        return v.addcmul_(self.p, v.sum(self.dim, keepdim=True), value=-1)
+
+
+def _shares(loss: Loss, output: Tensor, target: Tensor, dim: int) -> Tensor:
+    # The shares do not depend on the outputs. They are read at 0, where no class is saturated.
+    at, classes = Derivatives(loss, torch.zeros_like(output), target), output.shape[dim]
+    first = torch.zeros_like(output)
+    first.narrow(dim, 0, 1).fill_(1)
+    return at.times(first).narrow(dim, 0, 1).nan_to_num(0) * classes**2 / (classes - 1)
+
+
+@torch.no_grad()
+def _plain_shares(loss: Loss, output: Tensor, target: Tensor, dim: int) -> Tensor | None:
+    """Return equal shares for the labels that are not negative, if the loss's value on this batch bears them out."""
+    if target.dtype != torch.int64 or target.shape != output.select(dim, 0).shape or target.max() >= output.shape[dim]:
+        return None
+    labels = target.unsqueeze(dim)
+    used = labels >= 0
+    losses = -output.log_softmax(dim).gather(dim, labels.clamp(min=0))[used]
+    # Terms that are all alike would have the same mean under any weights.
+    is_telling = len(losses) > 1 and losses.std() > losses.mean() / 10
+    is_plain = is_telling and math.isclose(losses.mean(), loss(output, target), rel_tol=1e-6)
+    return used.to(output.dtype) / len(losses) if is_plain else None
 
 
 class Blocks(Hessian):

@@ -82,17 +82,23 @@ class Likelihood:
             return at, Softmax(self.loss, output, target, self.mixed[0])
         return at, Blocks(at, self.mixed) if self.mixed else Diagonal(at)
 
+    def hessian_and_counts(self, output: Tensor, target: Tensor) -> tuple[Hessian, Counts]:
+        """Skip the gradient where it is not needed: over a vocabulary, it costs as much as a small model's step."""
+        if self.is_softmax:
+            softmax = Softmax(self.loss, widened(output.detach()), target, self.mixed[0])
+            return softmax, _softmax_counts(softmax)
+        at, hessian = self.derivatives(output, target)
+        return hessian, self.counts(at, hessian)
+
     def counts(self, at: Derivatives, hessian: Hessian) -> Counts:
-        rows = len(at.gradient)
         if isinstance(hessian, Softmax):
-            unmasked, total = int(hessian.shares.count_nonzero()), float(hessian.shares.sum())
-            return Counts(rows, unmasked / total if unmasked else 0, unmasked)
+            return _softmax_counts(hessian)
         used = (at.gradient.nan_to_num(0) != 0) | (hessian.diagonal > 0)
         if self.is_classifier and not used.all():  # A saturated logit looks masked.
             used |= Derivatives(self.loss, torch.zeros_like(at.gradient), at.target).gradient.nan_to_num(0) != 0
         if classes := [dim for dim in self.mixed if dim > 0]:
             used = used.any(classes)
-        return Counts(rows, used.numel(), int(used.count_nonzero()))
+        return Counts(len(at.gradient), used.numel(), int(used.count_nonzero()))
 
     def _value(self, output: Tensor, target: Tensor) -> float:
         """Return the loss, or NaN if it does not take these shapes."""
@@ -208,8 +214,13 @@ class Likelihood:
                 self.means_over = ("rows",)
 
 
+def _softmax_counts(hessian: Softmax) -> Counts:
+    unmasked, total = int(hessian.shares.count_nonzero()), float(hessian.shares.sum())
+    return Counts(len(hessian.shares), unmasked / total if unmasked else 0, unmasked)
+
+
 def refuse_indefinite(hessian: Hessian) -> None:
-    if hessian.lowest < -TOLERANCE * hessian.diagonal.max():
+    if hessian.lowest < 0 and hessian.lowest < -TOLERANCE * hessian.diagonal.max():
         raise ValueError(
             "loss_fn has an indefinite Hessian in the model's outputs: it curves downward in places. Use a loss "
             "that is convex in them. If it squashes the outputs first, move that step into forward=."

@@ -43,6 +43,8 @@ class Objective:
         batch_size: The number of rows in a batch.
         chunk: The number of rows up to which batches may be joined, or None if they must stay as they are.
         observations: The number of unmasked terms in the training set.
+        mean_over: The field of :class:`Counts` that ``dataset_size`` counts.
+        rows: The number of rows of output in this rank's data.
     """
 
     def __init__(
@@ -57,7 +59,8 @@ class Objective:
             batches = iter(loader)
             read = self._read_first_batch(batches, loss_fn, dataset_size)
             self._epoch = self._count(chain(read, batches), dataset_size)
-        self.observations = self._check_size(dataset_size)
+        self.observations, self.mean_over = self._check_size(dataset_size)
+        self.rows = self._epoch.counts.rows
 
     @property
     def params(self) -> list[Tensor]:
@@ -114,9 +117,9 @@ class Objective:
                 yield batch
 
         for batch in join(counted(), self.chunk):
-            at, hessian = self.likelihood.derivatives(*self.forward(batch))
+            hessian, own = self.likelihood.hessian_and_counts(*self.forward(batch))
             refuse_indefinite(hessian)
-            counts = Counts(*map(sum, zip(counts, self.likelihood.counts(at, hessian), strict=True)))
+            counts = Counts(*map(sum, zip(counts, own, strict=True)))
             if read > length and min(self._candidates(counts)) > ENDLESS * dataset_size:
                 return Epoch(read, counts, cut_short=True)
         return Epoch(read, counts, cut_short=False)
@@ -124,8 +127,8 @@ class Objective:
     def _candidates(self, counts: Counts) -> list[float]:
         return [getattr(counts, name) for name in self.likelihood.means_over]
 
-    def _check_size(self, dataset_size: int) -> float:
-        """Raise unless the loader bears out ``dataset_size``. Return the number of observations."""
+    def _check_size(self, dataset_size: int) -> tuple[float, str]:
+        """Raise unless the loader bears out ``dataset_size``. Return the number of observations, and what it counts."""
         epoch = self._epoch
         # drop_last loses up to a batch on each rank, and samplers that split the data pad it by up to one.
         inexact = loaders.drops_last(self._loader) or ranks.count() > 1
@@ -138,10 +141,10 @@ class Objective:
                 "Correct dataset_size, or pass a loader that ends after one pass over the training set, as "
                 "list(itertools.islice(loader, batches)) does."
             )
-        for found in self._candidates(counts):
+        for name, found in zip(self.likelihood.means_over, self._candidates(counts), strict=True):
             for copies in (1, ranks.count()):  # Each rank may read its own part of the data, or all of it.
                 if math.isclose(found, copies * dataset_size, rel_tol=1e-4, abs_tol=slack * found):
-                    return counts.unmasked * dataset_size / found
+                    return counts.unmasked * dataset_size / found, name
         raise _wrong_size(dataset_size, f"{self._candidates(counts)[0]:,.0f}")
 
     def plan(self, epochs: float) -> budget.Budget:

@@ -1,4 +1,4 @@
-"""Adds the gradients of the priors that no kernel knows, through autograd."""
+"""Adds the gradients of the priors that have no closed form, through autograd."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,6 +12,7 @@ from torchprior.core.term import Term
 from torchprior.kernels.batch import SPACING, Call, narrowed, widened
 from torchprior.model import sharding
 from torchprior.priors.parts import Density, Part
+from torchprior.priors.posterior import Share
 from torchprior.priors.values import tensor_like
 
 SMALL = 1 << 14  # Tensors up to this size cost more in overhead than in work, and are joined where the prior allows.
@@ -21,6 +22,8 @@ def add_gradients(plan: Plan, chosen: Mapping[Term, list[Tensor]], call: Call) -
     alike: dict[tuple, list[tuple[int, Part]]] = {}
     for row, part in plan.plain:
         term, w = plan.terms[row], call.weights[row]
+        if isinstance(part, Share):
+            continue
         if term.computed:
             _add_through(term, part, [param for param in chosen[term] if param.grad is not None], call)
         elif call.grads[row] is not None:
@@ -33,7 +36,7 @@ def add_gradients(plan: Plan, chosen: Mapping[Term, list[Tensor]], call: Call) -
         with torch.enable_grad():
             value = members[0][1].value(w)
         slopes = torch.autograd.grad(value, w, _factor(call, value))
-        _add(grads, _unflatten_dense_tensors(slopes[0], grads) if len(members) > 1 else slopes, call)
+        add(grads, _unflatten_dense_tensors(slopes[0], grads) if len(members) > 1 else slopes, call)
 
 
 @torch.enable_grad()
@@ -44,7 +47,7 @@ def _add_through(term: Term, part: Part, params: list[Tensor], call: Call) -> No
         slopes = torch.autograd.grad(value, params, _factor(call, value), materialize_grads=True)
         for param in params:  # Only the term's first parameter is known to have memory of its own.
             param.grad = param.grad if param is term.param else param.grad.clone()  # type: ignore[union-attr]
-        _add([param.grad for param in params], slopes, call)
+        add([param.grad for param in params], slopes, call)
 
 
 def _factor(call: Call, value: Tensor) -> Tensor:
@@ -52,7 +55,8 @@ def _factor(call: Call, value: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _add(grads: list, slopes: Sequence[Tensor], call: Call) -> None:
+def add(grads: list, slopes: Sequence[Tensor], call: Call) -> None:
+    """Add to gradients of one dtype, with the step's own rounding."""
     if call.dither is None or grads[0].dtype not in SPACING:
         torch._foreach_add_(grads, list(slopes))
     else:

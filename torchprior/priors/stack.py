@@ -11,6 +11,7 @@ from torchprior.priors.elastic_net import Elastic
 from torchprior.priors.gaussian import Quadratic
 from torchprior.priors.laplace import Absolute
 from torchprior.priors.parts import Part
+from torchprior.priors.posterior import Posterior
 from torchprior.priors.values import same
 
 Stack: TypeAlias = Prior | Distribution | Sequence[Prior | Distribution]
@@ -24,6 +25,8 @@ def as_priors(given: Stack) -> list[Prior]:
             "A prior is an instance such as GaussianPrior(scale=0.1), of a Prior subclass or of a "
             f"torch.distributions.Distribution, or a list of those, got {given!r}."
         )
+    if sum(isinstance(prior, Posterior) for prior in priors) > 1:
+        raise ValueError("A list may hold one posterior. The latest includes the earlier ones, so attach only that.")
     return priors
 
 
@@ -39,6 +42,6 @@ def product(parts: Sequence[Part]) -> Part:
     if len(others) == 1 and type(others[0]) in (Absolute, Elastic) and all(same(p.loc, parts[0].loc) for p in parts):
         return Elastic(others[0].prior, others[0].strength, others[0].loc, l2=precision)
     raise ValueError(
-        f"The normaliser of the product of {[part.prior for part in parts]} is not known. It is for Gaussian priors, "
+        f"The normaliser of the product of {[part.prior for part in parts]} is not known. It is for GaussianPriors, "
         "and for a Laplace prior beside Gaussian ones with its loc. penalty() needs none."
     )

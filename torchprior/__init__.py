@@ -1,6 +1,7 @@
 """Regularisation as priors for PyTorch."""
 
 from torchprior.attachment import Priors, attach
+from torchprior.continual import load_posterior, posterior
 from torchprior.model.selection import WEIGHTS
 from torchprior.priors.base import Prior
 from torchprior.priors.elastic_net import ElasticNetPrior
@@ -25,4 +26,6 @@ __all__ = [
     "SparsityTuner",
     "attach",
     "from_optimizer",
+    "load_posterior",
+    "posterior",
 ]

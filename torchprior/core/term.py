@@ -16,6 +16,7 @@ from torchprior.priors.base import Prior
 from torchprior.priors.gaussian import Quadratic
 from torchprior.priors.groups import Labelled
 from torchprior.priors.parts import Part, Sparse
+from torchprior.priors.posterior import Share
 from torchprior.priors.values import distance, outlasting
 
 
@@ -51,7 +52,7 @@ class Term:
         if self.computed or not entry.computed or entry.computed.masked or self._meaning is Meaning.STORED:
             return
         if self._meaning is Meaning.USED or not all(
-            isinstance(p, Quadratic) and checks.is_zero(p.loc) for p in self.parts
+            isinstance(p, Share) or (isinstance(p, Quadratic) and checks.is_zero(p.loc)) for p in self.parts
         ):
             raise ValueError(
                 f"The model uses {entry.used_names[0]!r}, which it computes from the stored {entry.names[0]!r}, and "

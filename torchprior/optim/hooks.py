@@ -68,7 +68,7 @@ class Hooks:
         scale, skip = loss_scaling(optimizer, scaler)
         self._mark = None
         for stepper in steppers:
-            for param in reversed(stepper.before(scale, skip)):  # The last layer's gradient is the least often 0.
+            for param in reversed(stepper.before(optimizer, scale, skip)):  # The last layer's is the least often 0.
                 if (grad := param.grad) is not None and param.numel():
                     self._mark = Mark(param, grad)
                     break

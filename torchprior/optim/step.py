@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchprior.core.plan import Plan
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.kernels.batch import Call, Op
 from torchprior.model import sharding
-from torchprior.optim import densities, rollback
+from torchprior.optim import densities, posteriors, rollback
 from torchprior.optim.gradients import Gradients
 from torchprior.optim.optimizers import copies_of
 
@@ -37,7 +38,7 @@ class Stepper:
             densities.refuse_trainable(self.chosen)
         return self._gradients
 
-    def before(self, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
+    def before(self, optimizer: Optimizer, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
         """Add the priors' gradients, and return the parameters that they are for."""
         self.pending, step = None, self.terms.steps + 1
         if self.terms.observer is not None:
@@ -56,6 +57,7 @@ class Stepper:
         call = Call(plan.weights(), self.terms.multiplier, grads, pointers, scale, skip, dither)
         if plan.plain and call.multiplier:
             densities.add_gradients(plan, self.chosen, call)
+            posteriors.add_gradients(self.terms, plan, call)
         for job in plan.jobs:
             own = call.narrowed_to(job.rows)
             if job.batch.sparse:
@@ -65,6 +67,8 @@ class Stepper:
                 if step % rollback.INTERVAL == 0:
                     rollback.restart_stale_averages(plan, job, own)
             job.batch.run(Op.STEER if job.batch.sparse else Op.DECAY, own)
+        if plan.plain:
+            posteriors.limit_steps(optimizer, plan, call)
         return plan.params
 
     def after(self, optimizers: Sequence[Callable[[], Any]]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from torchprior.curvature.batches import join, take
+from torchprior.curvature.batches import join
 from torchprior.curvature.hessians import Hessian
 from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.objective import Objective
@@ -19,7 +19,7 @@ from torchprior.priors.precision import matrix_shape
 
 PROBES = 64  # at least, over the data. On Fashion-MNIST, 32 kept old tasks about as well as 512.
 SAMPLES = 4  # A block is estimated from at least this many times as many vectors as it is wide.
-WIDTHS = 896  # of both factors together: multiply-adds per weight in a step. A batch of 256 takes 768, and its update.
+WIDTHS = 576  # of both factors together: multiply-adds per weight in a step. A batch of 256 takes 512 to 768.
 LONGEST = 8192  # A longer side is a vocabulary, whose neighbours are unrelated. It keeps a diagonal.
 ROOM = 16 << 20  # bytes that the factors may take, where that is more than the parameters do
 JACOBIAN_ROWS = 4096  # outputs whose derivatives in all the weights are held at once
@@ -121,9 +121,11 @@ def dense(objective: Objective, loader: Iterable, params: Sequence[Tensor]) -> T
 
 def _pieces(objective: Objective, batch: Any, most_rows: int) -> list[Any]:
     """Cut a batch into even pieces, if its rows are independent."""
-    if objective.chunk is None or (rows := len(pytree.tree_leaves(batch)[0])) <= most_rows:
+    if objective.chunk is None:
         return [batch]
-    return [take(batch, each) for each in torch.arange(rows, device="cpu").tensor_split(math.ceil(rows / most_rows))]
+    leaves, layout = pytree.tree_flatten(batch)
+    columns = [leaf.tensor_split(math.ceil(len(leaf) / most_rows)) for leaf in leaves]
+    return [pytree.tree_unflatten(piece, layout) for piece in zip(*columns, strict=True)]
 
 
 def _hessian(objective: Objective, output: Tensor, target: Tensor) -> tuple[Hessian, float]:

@@ -36,9 +36,13 @@ def sandwich(left: Tensor, x: Tensor, right: Tensor) -> Tensor:
             return sandwich(left, x, right)
     if right.shape[1:] == (1, 1):
         x = x * right.flatten()
+    elif len(right) == 1:
+        x = x @ right[0]
     else:
         x = (split(x.T, right.shape[1]).mT @ right).transpose(0, 1).flatten(1)
-    return left.flatten(1) * x if left.shape[1:] == (1, 1) else (left @ split(x, left.shape[2])).flatten(0, 1)
+    if left.shape[1:] == (1, 1):
+        return left.flatten(1) * x
+    return left[0] @ x if len(left) == 1 else (left @ split(x, left.shape[2])).flatten(0, 1)
 
 
 def eigen(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,7 @@
 """A posterior in a bound step: its gradient in closed form, and a limit on the steps of SGD where it is stiff."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
@@ -13,56 +12,67 @@ from torchprior.optim import densities, optimizers
 from torchprior.priors.posterior import Share, distances, joined, precision_of
 
 
-@torch.no_grad()
-def add_gradients(terms: Iterable[Term], plan: Plan, call: Call) -> None:
-    """Add to the plan's gradients. Linked weights count wherever in ``terms`` they are, as in another optimizer."""
-    if not (grads := _gradients(plan, call)):
-        return
-    for members, parts in _shares(term for term in terms if term.param.requires_grad):
-        if any(term in grads for term in members):
-            d = distances(parts, [term.param for term in members])
-            slope = precision_of(parts, d).times(d)
+class Pull:
+    """The terms that one precision ties together. Some may be frozen, or be stepped by another plan than this."""
+
+    def __init__(self, terms: Sequence[Term], parts: Sequence, rows: Mapping[Term, int], by_kernel: bool) -> None:
+        self._by_kernel = by_kernel
+        self._indices = {term: term.parts.index(part) for term, part in zip(terms, parts, strict=True)}
+        self._rows = {term: rows[term] for term in terms if term in rows}
+
+    def _parts(self, terms: Iterable[Term]) -> list:
+        return [term.placed()[self._indices[term]] for term in terms]
+
+    def _gradients(self, call: Call) -> dict[Term, Tensor]:
+        return {term: grad for term, row in self._rows.items() if (grad := call.grads[row]) is not None}
+
+    def add_gradient(self, call: Call) -> None:
+        if not self._by_kernel and (grads := self._gradients(call)):
+            terms = [term for term in self._indices if term.param.requires_grad]
+            d = distances(parts := self._parts(terms), [term.param.detach() for term in terms])
             scale = call.scale.to(d.device) if isinstance(call.scale, Tensor) else call.scale
-            _add(members, grads, slope.mul_(call.multiplier * parts[0].strength * scale), call)
+            _add(terms, grads, precision_of(parts, d).times(d).mul_(call.multiplier * parts[0].strength * scale), call)
+
+    def limit_step(self, rates: Mapping[Tensor, float], call: Call) -> None:
+        if grads := self._gradients(call):
+            terms, parts = list(grads), self._parts(grads)
+            precision = precision_of(parts, terms[0].param)
+            rate = call.multiplier * parts[0].strength * max(rates[term.param] for term in terms)
+            if rate * precision.largest > 1:
+                gradient = joined(parts, [widened(grad.detach()) for grad in grads.values()])
+                _add(terms, grads, precision.overshoot(gradient, rate).neg_(), call)
 
 
-@torch.no_grad()
-def limit_steps(optimizer: Optimizer, plan: Plan, call: Call) -> None:
+def pulls(terms: Iterable[Term], plan: Plan) -> list[Pull]:
+    """Return those that reach a term of the plan."""
+    sets = linked((term, part) for term in terms for part in term.parts if isinstance(part, Share))
+    rows = {term: row for row, term in enumerate(plan.terms)}
+    plain = {plan.terms[row] for row, part in plan.plain if isinstance(part, Share)}
+    return [
+        Pull(members, parts, rows, by_kernel=plain.isdisjoint(members))
+        for members, parts in sets
+        if not rows.keys().isdisjoint(members)
+    ]
+
+
+def limit_steps(found: Sequence[Pull], optimizer: Optimizer, call: Call) -> None:
     """Shorten the whole gradient along the directions in which a step would overshoot the posterior's centre.
 
     Old data can outweigh the new many times, and SGD at its usual rate would then diverge. The gradient still
     vanishes where it did, so the optimum is the same.
     """
-    if not (grads := _gradients(plan, call)) or not _steps_by_the_gradient(optimizer):
-        return
-    rates = {param: group["lr"] for group in optimizer.param_groups for param in group["params"]}
-    for members, parts in _shares(grads):
-        precision = precision_of(parts, members[0].param)
-        rate = call.multiplier * parts[0].strength * max(float(rates[term.param]) for term in members)
-        if rate * precision.largest > 1:
-            gradient = joined(parts, [widened(grads[term]) for term in members])
-            _add(members, grads, precision.overshoot(gradient, rate).neg_(), call)
-
-
-def _steps_by_the_gradient(optimizer: Optimizer) -> bool:
     inner = optimizers.algorithm(optimizer)
-    return isinstance(inner, optim.ASGD) or ("momentum" in inner.defaults and not optimizers.normalises_steps(inner))
+    if isinstance(inner, optim.ASGD) or ("momentum" in inner.defaults and not optimizers.normalises_steps(inner)):
+        rates: dict[Tensor, float] = {}
+        for group in optimizer.param_groups:
+            rates |= dict.fromkeys(group["params"], float(group["lr"]))
+        for pull in found:
+            pull.limit_step(rates, call)
 
 
-def _gradients(plan: Plan, call: Call) -> dict[Term, Tensor]:
-    """Return those that there are for the plan's terms under a posterior."""
-    rows = (row for row, part in plan.plain if isinstance(part, Share))
-    return {plan.terms[row]: grad for row in rows if (grad := call.grads[row]) is not None}
-
-
-def _shares(terms: Iterable[Term]) -> list[tuple[list[Term], list]]:
-    placed = ((term, term.placed()) for term in terms if any(isinstance(part, Share) for part in term.parts))
-    return linked((term, part) for term, parts in placed for part in parts if isinstance(part, Share))
-
-
-def _add(members: Sequence[Term], grads: dict[Term, Tensor], matrix: Tensor, call: Call) -> None:
+def _add(terms: Sequence[Term], grads: Mapping[Term, Tensor], matrix: Tensor, call: Call) -> None:
     """Undo ``joined``, and add each piece to its term's gradient, if it has one."""
-    pieces = matrix.split([term.param.numel() for term in members]) if len(members) > 1 else [matrix]
-    for term, piece in zip(members, pieces, strict=True):
+    pieces = matrix.split_with_sizes([term.param.numel() for term in terms]) if len(terms) > 1 else [matrix]
+    for term, piece in zip(terms, pieces, strict=True):
         if (grad := grads.get(term)) is not None:
-            densities.add([grad], [piece.reshape(grad.shape).to(grad.device)], call)
+            densities.add([grad], [piece.reshape_as(grad).to(grad.device)], call)

@@ -29,12 +29,14 @@ class Stepper:
         self.sign, self.fused = -1.0 if maximize else 1.0, fused
         self.first = next(iter(chosen))
         self._gradients: Gradients | None = None
+        self._pulls: list[posteriors.Pull] = []
         self.pending: Call | None = None  # what before() did, for after()
 
     def _planned(self) -> Gradients:
         if self._gradients is None or not self._gradients.plan.is_current():
             self.terms.check_model()
             self._gradients = Gradients(Plan(self.terms, self.chosen, stepping=True), self.neighbours)
+            self._pulls = posteriors.pulls(self.terms, self._gradients.plan)
             densities.refuse_trainable(self.chosen)
         return self._gradients
 
@@ -57,7 +59,8 @@ class Stepper:
         call = Call(plan.weights(), self.terms.multiplier, grads, pointers, scale, skip, dither)
         if plan.plain and call.multiplier:
             densities.add_gradients(plan, self.chosen, call)
-            posteriors.add_gradients(self.terms, plan, call)
+            for pull in self._pulls:
+                pull.add_gradient(call)
         for job in plan.jobs:
             own = call.narrowed_to(job.rows)
             if job.batch.sparse:
@@ -67,8 +70,8 @@ class Stepper:
                 if step % rollback.INTERVAL == 0:
                     rollback.restart_stale_averages(plan, job, own)
             job.batch.run(Op.STEER if job.batch.sparse else Op.DECAY, own)
-        if plan.plain:
-            posteriors.limit_steps(optimizer, plan, call)
+        if self._pulls:
+            posteriors.limit_steps(self._pulls, optimizer, call)
         return plan.params
 
     def after(self, optimizers: Sequence[Callable[[], Any]]) -> None:

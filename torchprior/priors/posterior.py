@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torchprior.kernels import blocks
-from torchprior.kernels.batch import wide_dtype
+from torchprior.kernels.batch import Operands, wide_dtype
 from torchprior.priors.base import BuiltinPrior, known
 from torchprior.priors.parts import Part, Smooth
 from torchprior.priors.precision import Precision, matrix_shape
@@ -151,6 +151,10 @@ class Share(Smooth):
         precision = self.prior._precision([self.name], self.prior._tempered)
         diagonal = precision.diagonal().reshape(self.loc.shape)
         return self.strength * diagonal.to(self.loc.device, wide_dtype(self.loc.dtype))
+
+    def operands(self, w: Tensor) -> Operands | None:
+        """A vector's factors are diagonal, so the kernels can apply them."""
+        return Operands(self.loc, l2=self.curvature()) if w.ndim < 2 and self.prior._matrix is None else None
 
     def rescaled(self, factor: float) -> Part:
         return replace(self, strength=self.strength * factor)

@@ -32,7 +32,8 @@ class Precision:
         return Precision(self.shape, *(each.to(device, dtype) for each in (self.left, self.right, self.ridge)))
 
     def _sandwich(self, left: Tensor, x: Tensor, right: Tensor) -> Tensor:
-        return blocks.sandwich(left, x, right)[: self.shape[0], : self.shape[1]]
+        padded = blocks.sandwich(left, x, right)
+        return padded if padded.shape == self.shape else padded[: self.shape[0], : self.shape[1]]
 
     def times(self, d: Tensor) -> Tensor:
         return torch.addcmul(self._sandwich(self.left, d, self.right), self.ridge, d)

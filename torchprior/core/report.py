@@ -108,4 +108,4 @@ def _assumptions(terms: Terms) -> list[str]:
         lines.append(f"The strengths act times the multiplier, {terms.multiplier:.3g}.")
     if any(term.held is not None for term in terms):
         lines.append("A tuner has set the sparse strengths, and bound steps hold its zeros whatever the multiplier.")
-    return lines
+    return [*lines, terms.remark] if terms.remark else lines

@@ -32,6 +32,8 @@ class Observer(Protocol):
 
 
 class Terms:
+    remark = ""  # a tuner's, which the summary shows
+
     def __init__(self, model: nn.Module, dataset_size: int | None, mse_noise: float | None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from torchprior.core import optimality
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.kernels import TORCH_OPS, back_end
@@ -54,7 +55,7 @@ def summary(terms: Terms) -> str:
         table += [(name, shape, *first, spread, zeros, note), *(("", "", *cells, "", "", "") for cells in rest)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-    return "\n".join(lines + _assumptions(terms))
+    return "\n".join(lines + _assumptions(terms) + optimality.describe(terms))
 
 
 def _sums(param: Tensor, term: Term | None) -> Tensor:

@@ -103,3 +103,12 @@ def test_bad_values_give_one_line_and_no_folder(cli, configs, override, message)
 def test_bad_files(cli, content, message):
     Path("bad.toml").write_bytes(content)
     cli("train", "bad.toml", fails=message)
+
+
+@pytest.mark.parametrize(
+    "value", ["9" * 5000, "0x" + "f" * 5000, "[" * 5000 + "]" * 5000], ids=["digits", "hex", "deep"]
+)
+def test_a_value_of_absurd_length_gets_a_message(cli, configs, value):
+    cli("train", configs / "line.toml", "--set", f"seed={value}", fails="--set seed has a number with thousands")
+    Path("long.toml").write_text(f"seed = {value}")
+    cli("train", "long.toml", fails="long.toml has a number with thousands")

@@ -29,7 +29,7 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def parse(text: str, path: Path, overrides: Sequence[str] = ()) -> Config:
     try:
-        table = _lowered(tomllib.loads(text))
+        table = _loaded(text, str(path))
     except tomllib.TOMLDecodeError as error:
         # The line is shown in ASCII, so that curly quotes and odd spaces stand out.
         found = re.search(r"at line (\d+)", str(error))
@@ -45,6 +45,17 @@ def parse(text: str, path: Path, overrides: Sequence[str] = ()) -> Config:
     for override in overrides:
         _override(table, override)
     return _convert(table, Config, "")
+
+
+def _loaded(text: str, source: str) -> Any:
+    try:
+        table = _lowered(tomllib.loads(text))
+        json.dumps(table, default=str)  # This fails on a number that is too long to show in a message.
+    except tomllib.TOMLDecodeError:
+        raise
+    except (ValueError, RecursionError):
+        raise UserError(f"{source} has a number with thousands of digits, or as many brackets. Shorten it.") from None
+    return table
 
 
 def _lowered(value: Any) -> Any:
@@ -65,7 +76,7 @@ def _override(table: dict[str, Any], override: str) -> None:
     if not (equals and key and text):
         raise UserError(f"--set takes key=value, such as training.lr=0.1, got {override!r}.")
     try:
-        value = _lowered(tomllib.loads(f"value = {text}")["value"])
+        value = _loaded(f"value = {text}", f"--set {key}")["value"]
     except tomllib.TOMLDecodeError:
         value = text  # The shell has removed the quotes.
     *path, last = key.lower().split(".")

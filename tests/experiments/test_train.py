@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -98,6 +100,22 @@ def test_resuming_after_ctrl_c_is_bit_for_bit(cli, configs, monkeypatch, name, d
     assert not list(Path("cut").glob("*.partial"))
     cli(*command, "--set", "seed=1", "--out", "cut", "--resume", fails="another config")
     cli(*command, "--out", "cut", "--resume")
+    assert metrics("cut") == metrics("whole")
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "weights.pt", "figure.png", "metrics.json"])
+def test_a_full_disk_names_the_file_and_the_way_on(cli, configs, monkeypatch, name):
+    def fsync(_):
+        if Path("cut", f"{name}.partial").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    command = "train", configs / "linear-gaussian.toml", "--set", "training.epochs=3"
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        message = f"cut/{name}: No space left on device. Put that right, and go on with: torchprior train --resume cut"
+        cli(*command, "--out", "cut", fails=message)
+    cli("train", "--resume", "cut")
+    cli(*command, "--out", "whole")
     assert metrics("cut") == metrics("whole")
 
 

@@ -32,7 +32,7 @@ def run(config: Config | None, out: Path | None, device: torch.device) -> None:
     folder = folders.create(out, "compare")
     failed = [(result, way) for result in results for way in result.ways if way.fails]
     folders.write_json(folder / "compare.json", {"passed": not failed, "comparisons": list(map(asdict, results))})
-    compare_figure.draw(results).savefig(folder / "compare.png")
+    folders.write(folder / "compare.png", compare_figure.draw(results).savefig)
     print(_table(results))
     print(f"\nSaved compare.json and compare.png in {folder}")
     if failed:

@@ -1,9 +1,9 @@
 """A run's folder: never an earlier run's, and never holding half a file."""
 
+import io
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
@@ -33,20 +33,30 @@ def create(out: Path | None, name: str) -> Path:
     return folder
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file that takes the place of ``path`` only once it is whole."""
+class WriteError(UserError):
+    """A file could not be written, as on a full disk. Any earlier one of that name is still whole."""
+
+
+def write(path: Path, save: Callable[[IO[bytes]], Any]) -> None:
+    """Have ``save`` fill a file, which takes the place of ``path`` only once it is whole."""
+    contents = io.BytesIO()  # Given the file itself, torch.save would hide the cause of a failure.
+    save(contents)
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
-            yield file
+            file.write(contents.getbuffer())
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise WriteError(f"Cannot write {path}: {error.strerror}.") from None
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    write(path, lambda file: file.write(text.encode()))
+
+
 def write_json(path: Path, results: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps({"format": FORMAT, **results}, indent=1).encode())
+    write_text(path, json.dumps({"format": FORMAT, **results}, indent=1))

@@ -1,6 +1,7 @@
 """``torchprior train``: one run, its checkpoints and its results."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,8 +17,7 @@ CHECKPOINT_SECONDS = 2.0  # An epoch ends with a checkpoint if the last one is t
 def start(config: Config, name: str, out: Path | None, device: torch.device) -> None:
     run = _build(config, device)
     folder = folders.create(out, name)
-    with folders.replacing(folder / "config.toml") as file:
-        file.write(config_file.as_toml(config).encode())
+    folders.write_text(folder / "config.toml", config_file.as_toml(config))
     _finish(run, folder)
 
 
@@ -53,18 +53,24 @@ def _finish(run: Run, folder: Path) -> None:
     try:
         with run.suitable_threads():
             _train(run, folder)
+        _save(run, folder)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Go on with: torchprior train --resume {folder}") from None
-    with folders.replacing(folder / "weights.pt") as file:
-        torch.save({name: tensor.cpu() for name, tensor in run.model.state_dict().items()}, file)
-    train_figure.draw(run).savefig(folder / "figure.png")
-    results = {"final": run.history[-1], "standardisation": run.split.statistics, "epochs": run.history}
-    # This file comes last, and marks the run as finished.
-    folders.write_json(folder / "metrics.json", results | {"tuner": run.tuner.history if run.tuner else []})
+    except folders.WriteError as error:
+        raise UserError(f"{error} Put that right, and go on with: torchprior train --resume {folder}") from None
     if run.priors is not None:
         print(run.priors, end="\n\n")
     print(", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in run.history[-1].items()))
     print(f"Saved in {folder}")
+
+
+def _save(run: Run, folder: Path) -> None:
+    weights = {name: tensor.cpu() for name, tensor in run.model.state_dict().items()}
+    folders.write(folder / "weights.pt", partial(torch.save, weights))
+    folders.write(folder / "figure.png", train_figure.draw(run).savefig)
+    results = {"final": run.history[-1], "standardisation": run.split.statistics, "epochs": run.history}
+    # This file comes last, and marks the run as finished.
+    folders.write_json(folder / "metrics.json", results | {"tuner": run.tuner.history if run.tuner else []})
 
 
 def _train(run: Run, folder: Path) -> None:
@@ -76,7 +82,6 @@ def _train(run: Run, folder: Path) -> None:
             bar.set_postfix(train=metrics["train_loss"], test=metrics["test_loss"], refresh=False)
             bar.update()
             if len(run.history) == epochs or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
-                with folders.replacing(folder / "checkpoint.pt") as file:
-                    header = {"format": folders.FORMAT, "config": config_file.as_toml(run.config)}
-                    torch.save(header | run.state_dict(), file)
+                header = {"format": folders.FORMAT, "config": config_file.as_toml(run.config)}
+                folders.write(folder / "checkpoint.pt", partial(torch.save, header | run.state_dict()))
                 saved_at = time.monotonic()

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 from torchprior import GaussianPrior
@@ -10,7 +11,10 @@ def comparisons(folder):
 
 
 def test_the_built_in_comparison(cli):
-    assert "Gaussian(scale=0.15) = weight_decay 2.178" in cli("compare")  # 2 * 0.7**2 / (20 * 0.15**2)
+    printed = cli("compare")
+    assert "Gaussian(scale=0.15) = weight_decay 2.178" in printed and "selected" in printed
+    sums = re.findall(r"\) = ([\d */^().]+) = ([\d.]+)", printed)
+    assert len(sums) == 3 and all(f"{eval(terms.replace('^', '**')):.4g}" == total for terms, total in sums)
     passed, (linear, network, lasso) = comparisons("runs/compare-001")
     assert passed and Path("runs/compare-001/compare.png").stat().st_size > 10_000
     for ways in (linear, network):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.datasets import load_diabetes
 from sklearn.linear_model import Lasso
 
 from torchprior.experiments import config_file, data, train
@@ -48,6 +49,27 @@ def test_the_saved_lasso_is_scikit_learns(cli, configs):
     found = torch.load("run/weights.pt", weights_only=True)["0.weight"][0].numpy()
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert ((found == 0) == (expected == 0)).all()
+
+
+def test_coefficients_are_named_and_in_the_datas_own_units(cli, configs):
+    printed = cli("train", configs / "linear-laplace.toml", "--out", "run")
+    raw, found = load_diabetes(scaled=False), metrics("run")["coefficients"]
+    assert list(found) == [*raw.feature_names, "intercept"]
+    *slopes, intercept = found.values()
+    split = data.load(config_file.read(Path("run/config.toml")).data, 0, torch.float64, torch.device("cpu"))
+    rows = torch.randperm(len(raw.data), generator=torch.Generator().manual_seed(0))[:60]
+    expected = Lasso(0.7**2 / (60 * 0.1), tol=1e-10).fit(split.x, split.y).predict(split.x)
+    target = raw.target[rows]
+    np.testing.assert_allclose(raw.data[rows] @ slopes + intercept, target.mean() + target.std() * expected, atol=0.05)
+    marked = [line.split()[0] for line in printed.splitlines() if line.endswith("selected")]
+    assert marked == [name for name in raw.feature_names if found[name]]
+
+
+def test_a_line_shows_its_truth_beside_the_fit(cli, configs):
+    printed = cli("train", configs / "line.toml", "--set", "data.train_size=1000", "--set", "training.epochs=20")
+    rows = {words[0]: words[1:3] for words in map(str.split, printed.splitlines()) if words}
+    for name, truth in {"x1": 2, "x2": -1, "x3": 0.5, "x8": 0, "intercept": 0, "noise": 1}.items():
+        assert float(rows[name][1]) == truth and float(rows[name][0]) == pytest.approx(truth, abs=0.1)
 
 
 @pytest.mark.parametrize(("command", "hidden", "threads"), [("train", 100, 1), ("compare", 100, 1), ("train", 5000, 2)])

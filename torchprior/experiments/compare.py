@@ -44,14 +44,17 @@ def run(config: Config | None, out: Path | None, device: torch.device) -> None:
 
 
 def _table(results: list[Comparison]) -> str:
-    lines = [f"  {'optimizer':<10}{'way':<16}{'held-out loss':>14}{'zeros':>8}{'difference':>12}"]
+    lines = []
     for result in results:
         lines.append(f"\n{result.title}: {result.prior}")
+        lines += [f"  {result.working}"] if result.working else []
+        lines.append(f"\n  {'optimizer':<10}{'way':<16}{'held-out loss':>14}{'zeros':>8}{'difference':>12}")
         for way in result.ways:
             gap = "-" if way.difference is None else f"{way.difference:.0e}"
             zeros = way.zeros if result.kind == "laplace" else ""
             verdict = "FAILED" if way.fails else "same" if way.limit else ""
             verdict = "not this prior" if (way.optimizer, way.name) == ("AdamW", "weight_decay") else verdict
             lines.append(f"  {way.optimizer:<10}{way.name:<16}{way.held_out_loss:>14.4f}{zeros:>8}{gap:>12}  {verdict}")
+        lines += ["", result.coefficients] if result.coefficients else []
     lines.append("\nThe difference is the largest in any weight, from the weight_decay run or from scikit-learn.")
-    return "\n".join(line.rstrip() for line in lines)
+    return "\n".join(line.rstrip() for line in lines).lstrip()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchprior.experiments import UserError, building, data
+from torchprior.experiments import UserError, building, coefficients, data
 from torchprior.experiments.config import Config
 from torchprior.experiments.training import Run
 
@@ -41,6 +41,8 @@ class Comparison:
     kind: str
     regression: bool
     ways: list[Way]
+    working: str  # how the scale becomes the strength
+    coefficients: str  # a table of the bound run's, for a linear regression
     paths: dict[str, Any] = field(default_factory=dict)  # coefficients along falling strengths
 
 
@@ -59,6 +61,7 @@ def compare(config: Config, device: torch.device, converges: bool) -> Comparison
     power = 2 if prior.kind == "gaussian" else 1
     strength = k / (len(split.x) * prior.scale**power) if prior.scale else prior.strength or 0.0
     stated = f"{prior.kind.title()}({f'scale={prior.scale:g}' if prior.scale else f'strength={strength:g}'})"
+    working = _working(config, len(split.x), strength)
     title = (
         f"{'MLP' if config.model.kind == 'mlp' else 'Linear model'} on {config.data.name}, {len(split.x):,} examples"
     )
@@ -66,12 +69,24 @@ def compare(config: Config, device: torch.device, converges: bool) -> Comparison
     limit = CONVERGED if converges else None
     with probe.suitable_threads():
         if prior.kind == "gaussian":
-            ways = _gaussian(probe, list(saved), strength, solvable, limit)
-            return Comparison(title, f"{stated} = weight_decay {strength:.4g}", prior.kind, split.regression, ways)
+            ways, bound = _gaussian(probe, list(saved), strength, solvable, limit)
+            stated += f" = weight_decay {strength:.4g}"
+            return Comparison(title, stated, prior.kind, split.regression, ways, working, coefficients.table(bound))
         solvable &= list(saved) == ["0.weight"]
-        ways = _laplace(probe, strength, solvable, limit)
+        ways, bound = _laplace(probe, strength, solvable, limit)
         stated += f" = Lasso(alpha={strength / 2:.4g})" if solvable else ""
-        return Comparison(title, stated, prior.kind, split.regression, ways, _paths(probe) if solvable else {})
+        working += ", and alpha is half the strength" if solvable and working else ""
+        paths = _paths(probe) if solvable else {}
+        return Comparison(title, stated, prior.kind, split.regression, ways, working, coefficients.table(bound), paths)
+
+
+def _working(config: Config, size: int, strength: float) -> str:
+    prior, noise = config.priors[0], config.training.mse_noise
+    if not prior.scale:
+        return ""
+    name, power = ("weight_decay", "^2") if prior.kind == "gaussian" else ("strength", "")
+    words, numbers = ("1", "1") if noise is None else ("2 * noise^2", f"2 * {noise:g}^2")
+    return f"{name} = {words} / (N * scale{power}) = {numbers} / ({size} * {prior.scale:g}{power}) = {strength:.4g}"
 
 
 def _variant(config: Config, **training: Any) -> Config:
@@ -103,7 +118,7 @@ def _gap(a: Tensor, b: Tensor) -> float:
     return (a - b).abs().max().item()
 
 
-def _gaussian(probe: Run, names: list[str], decay: float, solvable: bool, limit: float | None) -> list[Way]:
+def _gaussian(probe: Run, names: list[str], decay: float, solvable: bool, limit: float | None) -> tuple[list[Way], Run]:
     config, split = probe.config, probe.split
     plain, runs = replace(config, priors=[]), {}
     for label in ("SGD", "Adam"):
@@ -123,10 +138,10 @@ def _gaussian(probe: Run, names: list[str], decay: float, solvable: bool, limit:
         exact = torch.linalg.solve(x.T @ x + (len(x) * decay / 2 * ridge).diag(), x.T @ split.y).flatten()
         torch.nn.utils.vector_to_parameters(exact, probe.model.parameters())
         ways.append(_way("-", "closed-form MAP", probe, _gap(exact, references["SGD"].weights()), limit))
-    return ways
+    return ways, runs["Adam", "bind"]
 
 
-def _laplace(probe: Run, strength: float, solvable: bool, limit: float | None) -> list[Way]:
+def _laplace(probe: Run, strength: float, solvable: bool, limit: float | None) -> tuple[list[Way], Run]:
     config, split = probe.config, probe.split
     label = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}[config.training.optimizer]
     runs = {
@@ -147,7 +162,7 @@ def _laplace(probe: Run, strength: float, solvable: bool, limit: float | None) -
             way.zeros = int((run.weights()[:-1] == 0).sum())  # The bias has no prior.
             way.difference = None if run is probe else _gap(run.weights(), exact)
         ways[2].limit, ways[2].expected_zeros = limit, ways[3].zeros
-    return ways
+    return ways, runs[label, "bind"]
 
 
 def _paths(probe: Run) -> dict[str, Any]:
@@ -169,5 +184,5 @@ def _paths(probe: Run) -> dict[str, Any]:
                 run.loss_fn(run.model(split.x), split.y).backward()
                 run.optimizer.step()
             found.append(run.weights()[:-1].tolist())
-        paths[kind] = {"strength": (first * PATH).tolist(), "weights": found}
+        paths[kind] = {"strength": (first * PATH).tolist(), "weights": found, "names": split.names}
     return paths

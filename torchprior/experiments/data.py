@@ -18,6 +18,7 @@ class Split(NamedTuple):
     test_x: Tensor
     test_y: Tensor
     statistics: dict[str, list[float] | float]  # what was subtracted and divided by
+    names: list[str]  # of the inputs
 
     @property
     def regression(self) -> bool:
@@ -26,14 +27,16 @@ class Split(NamedTuple):
 
 def load(data: Data, seed: int, dtype: torch.dtype, device: torch.device) -> Split:
     generator = torch.Generator().manual_seed(seed)
-    test = None
+    test, names = None, None
     if data.name == "line":
         size = data.train_size or LINE_SIZES[0]
         x, y = _line(data, size + LINE_SIZES[1], generator)
+        names = [f"x{number}" for number in range(1, len(data.beta) + 1)]
     elif data.name in ("diabetes", "digits"):
         from sklearn import datasets
 
-        x, y = map(torch.tensor, getattr(datasets, f"load_{data.name}")(return_X_y=True))
+        found = datasets.load_diabetes(scaled=False) if data.name == "diabetes" else datasets.load_digits()
+        x, y, names = torch.tensor(found.data), torch.tensor(found.target), list(found.feature_names)
         size = data.train_size or round(0.8 * len(x))
     else:
         (x, y), test = _images(data, train=True), _images(data, train=False)
@@ -49,7 +52,8 @@ def load(data: Data, seed: int, dtype: torch.dtype, device: torch.device) -> Spl
     if y.is_floating_point():
         y, test_y, more = _standardise(y[:, None].to(dtype), test_y[:, None].to(dtype), 0, "target")
         statistics |= more
-    return Split(x.to(device), y.to(device), test_x.to(device), test_y.to(device), statistics)
+    names = names or [f"pixel_{row}_{column}" for row in range(28) for column in range(28)]
+    return Split(x.to(device), y.to(device), test_x.to(device), test_y.to(device), statistics, names)
 
 
 def _standardise(train: Tensor, test: Tensor, dim: int | None, name: str) -> tuple[Tensor, Tensor, dict]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from torchprior.experiments import UserError, config_file, data, folders, train_figure
+from torchprior.experiments import UserError, coefficients, config_file, data, folders, train_figure
 from torchprior.experiments.config import Config
 from torchprior.experiments.training import Run
 
@@ -60,6 +60,8 @@ def _finish(run: Run, folder: Path) -> None:
         raise UserError(f"{error} Put that right, and go on with: torchprior train --resume {folder}") from None
     if run.priors is not None:
         print(run.priors, end="\n\n")
+    if table := coefficients.table(run):
+        print(table, end="\n\n")
     print(", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in run.history[-1].items()))
     print(f"Saved in {folder}")
 
@@ -69,6 +71,7 @@ def _save(run: Run, folder: Path) -> None:
     folders.write(folder / "weights.pt", partial(torch.save, weights))
     folders.write(folder / "figure.png", train_figure.draw(run).savefig)
     results = {"final": run.history[-1], "standardisation": run.split.statistics, "epochs": run.history}
+    results["coefficients"] = {each.name: each.fitted for each in coefficients.of(run)}
     # This file comes last, and marks the run as finished.
     folders.write_json(folder / "metrics.json", results | {"tuner": run.tuner.history if run.tuner else []})
 

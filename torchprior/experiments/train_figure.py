@@ -1,4 +1,4 @@
-"""The figure of one run: learning curves, the weights under each prior's density, and what a tuner did."""
+"""One run's figure: learning curves, coefficients or the weights under each prior's density, and what a tuner did."""
 
 from typing import Any
 
@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import torchprior
-from torchprior.experiments import building
+from torchprior.experiments import building, coefficients
 from torchprior.experiments.training import Run
 
 MOST_PRIORS = 3  # panels
+BLUE, ORANGE = "#0072B2", "#E69F00"
 
 
 def draw(run: Run) -> Figure:
@@ -21,12 +22,17 @@ def draw(run: Run) -> Figure:
         strengths = (None, saved["strength"]) if kind == "GaussianPrior" else (saved["strength"], saved["l2"])
         priors.setdefault((saved["loc"], *strengths, int(dim) if dim else None), []).append(name)
     shown = list(priors.items())[:MOST_PRIORS] or [((0.0, None, None, None), list(run.model.state_dict()))]
+    if found := coefficients.of(run):
+        shown = shown[:1]
     panels = 1 + len(shown) + (run.tuner is not None)
     figure = Figure((4.6 * panels, 3.8), dpi=120, layout="constrained")
     axes = figure.subplots(1, panels)
     _curves(axes[0], run)
     for ax, (strengths, names) in zip(axes[1:], shown, strict=False):
-        _weights(ax, run, names, *strengths)
+        if found:
+            _coefficients(ax, run, coefficients.largest(found[:-1]))
+        else:
+            _weights(ax, run, names, *strengths)
     if run.tuner is not None:
         _tuned(axes[-1], run.tuner)
     return figure
@@ -39,6 +45,22 @@ def _curves(ax: Axes, run: Run) -> None:
     loss = "mean squared error" if run.split.regression else "cross-entropy"
     ax.set(xlabel="epoch", ylabel=loss, yscale="log", title=f"{run.config.model.kind} on {run.config.data.name}")
     ax.legend()
+
+
+def _coefficients(ax: Axes, run: Run, shown: list[coefficients.Coefficient]) -> None:
+    """Draw the model's own weights, since those in the data's units cannot be compared."""
+    names, weights = [each.name for each in shown], [each.standardised for each in shown]
+    bars = ax.barh(names, weights, color=BLUE, label="fitted")
+    ax.bar_label(bars, ["" if weight else "exactly 0" for weight in weights], padding=8, color="0.4", fontsize=8)
+    if shown[0].true is not None:
+        statistics: dict = run.split.statistics
+        factors = dict(zip(run.split.names, np.divide(statistics["input_std"], statistics["target_std"]), strict=True))
+        ax.plot([each.true * factors[each.name] for each in shown], names, "D", color=ORANGE, label="true")
+        ax.legend(loc="lower right")
+    ax.axvline(0, color="0.6", linewidth=0.8)
+    ax.invert_yaxis()
+    ax.tick_params("y", labelsize=min(10, 200 / len(shown)))
+    ax.set(xlabel="standardised weight", title="Coefficients")
 
 
 def _weights(ax: Axes, run: Run, names: list[str], loc: float, l1: Any, l2: Any, dim: int | None) -> None:
@@ -58,7 +80,7 @@ def _weights(ax: Axes, run: Run, names: list[str], loc: float, l1: Any, l2: Any,
             density, label = torch.stack(parts).sum(0) / len(values), f"{label} (mean {laws[0].mean:.3g})"
         else:
             density = _prior(loc, l1, l2, unit).log_prob(grid).exp()
-        ax.plot(grid, density, color="C3", label=label)
+        ax.plot(grid, density, color=BLUE, label=label)
     if many:
         shown = np.asarray(heights)[np.asarray(heights) > 0]
         ax.set(yscale="log", ylim=(shown.min() / 3, shown.max() * 10))

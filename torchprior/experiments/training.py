@@ -113,6 +113,10 @@ class Run:
     def weights(self) -> Tensor:
         return torch.cat([param.detach().flatten() for param in self.model.parameters()])
 
+    def selects_inputs(self) -> bool:
+        """Say whether a bound sparse prior is on the first layer, and so can leave an input unread."""
+        return self.priors is not None and self.config.training.apply == "bind" and "0.weight" in self.priors.masks()
+
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "priors": self.priors, "tuner": self.tuner}
         return {name: part for name, part in parts.items() if part is not None}

@@ -1,4 +1,4 @@
-"""Each row of the table in docs/converting.md, with the prior taken from the page itself."""
+"""Each row of the table in docs/why.md, with the prior taken from the page itself."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ import torchprior
 from tests.problems import assert_same_weights, batches, flat, mlp, train
 from torchprior import WEIGHTS, attach
 
-PAGE = (Path(__file__).parents[1] / "docs/converting.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[1] / "docs/why.md").read_text(encoding="utf-8")
 TABLE = PAGE.partition("| Elsewhere |")[2].partition("\n\n")[0]
 ROWS = dict(re.findall(r"^\| (.+?) \| .+? \| `(.+)` \|$", TABLE, re.M))
 X = np.random.default_rng(0).normal(size=(150, 6))

@@ -31,3 +31,7 @@ def test_finetune(run):
     except OSError as error:
         pytest.skip(f"The pretrained model could not be downloaded: {error}")
     assert results[10.0][0] < results[0.0][0] / 3 and results[10.0][1] > 0.9
+
+
+def test_one_weight(run):
+    assert run("one_weight.py")["modes"] == pytest.approx([0.5 / 2, 0], abs=1e-6)  # ridge, and the soft threshold

@@ -294,3 +294,19 @@ def test_each_element_of_a_vector_is_a_group():
         torchprior.attach(model, kind(strength=0.1), on="*.bias").bind(optimizer)
         results.append(train(model, optimizer, batches(60)))
     assert torch.equal(*results) and (results[0] == 0).any()
+
+
+def test_clamping_after_each_step_gives_the_non_negative_lasso():
+    torch.manual_seed(0)
+    x = torch.randn(100, 12, dtype=torch.float64) + torch.randn(100, 1, dtype=torch.float64)
+    y = x @ torch.linspace(-1, 1, 12, dtype=torch.float64)
+    model = torch.nn.Linear(12, 1, bias=False, dtype=torch.float64)
+    torchprior.attach(model, LaplacePrior(strength=0.2)).bind(optimizer := torch.optim.SGD(model.parameters(), lr=0.03))
+    for _ in range(1000):
+        optimizer.zero_grad()
+        (model(x)[:, 0] - y).square().mean().backward()
+        optimizer.step()
+        model.weight.data.clamp_(min=0)
+    expected = torch.tensor(Lasso(0.1, positive=True, fit_intercept=False, tol=1e-12).fit(x, y).coef_)
+    torch.testing.assert_close(model.weight[0], expected, atol=1e-6, rtol=0)
+    assert torch.equal(model.weight[0] == 0, expected == 0)

@@ -37,7 +37,8 @@ def attach(
         dataset_size: How many terms the loss would average over on the whole training set, on all ranks
             together. It is never the batch size. A prior with a ``strength`` does not need it.
         mse_noise: Declares that the loss is ``mse_loss``, and that the targets have noise of this standard
-            deviation. Without it the loss is taken to be a mean negative log-likelihood.
+            deviation. Without it the loss is taken to be a mean negative log-likelihood, so a ``scale`` under
+            ``mse_loss`` needs it. In either case the loss must be a mean: a sum weakens the prior by the batch size.
 
     Example:
         >>> import torch

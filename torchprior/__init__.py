@@ -8,6 +8,8 @@ from torchprior.priors.elastic_net import ElasticNetPrior
 from torchprior.priors.gaussian import GaussianPrior
 from torchprior.priors.group_laplace import GroupLaplacePrior
 from torchprior.priors.laplace import LaplacePrior
+from torchprior.structure.channels import Channels
+from torchprior.structure.shrinking import load_shrunk, shrink
 from torchprior.tuning.evidence import EvidenceTuner
 from torchprior.tuning.sparsity import SparsityTuner
 from torchprior.weight_decay import from_optimizer
@@ -16,6 +18,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "WEIGHTS",
+    "Channels",
     "ElasticNetPrior",
     "EvidenceTuner",
     "GaussianPrior",
@@ -27,5 +30,7 @@ __all__ = [
     "attach",
     "from_optimizer",
     "load_posterior",
+    "load_shrunk",
     "posterior",
+    "shrink",
 ]

@@ -1,0 +1,1 @@
+"""Which channels a model can lose, and the smaller model without them."""

@@ -392,6 +392,7 @@ CASES |= {
     f"{engine} cuts, {prior}": partial(cuts_as_one_process, engine, prior)
     for engine, prior in product(["DDP", "ZeRO", "FSDP2", "FSDP2 replicas"], ["elastic", "rows"])
 }
+CASES |= {f"{engine} cuts, labels": partial(cuts_as_one_process, engine, "labels") for engine in ("DDP", "ZeRO")}
 CASES["FSDP2 cuts a pattern"] = a_pattern_is_cut_across_shards
 CASES["FSDP2 cuts ties"] = ties_are_cut_exactly_across_shards
 CASES[trainer_under_fsdp2.__name__] = trainer_under_fsdp2

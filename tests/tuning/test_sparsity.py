@@ -217,7 +217,7 @@ def test_a_second_tuner_takes_over():
     run(parts, batches(40))
     go_on(model, optimizer, SparsityTuner(priors, 0.8, steps=40), batches(40))
     assert priors.sparsity() == 0.8
-    with pytest.raises(RuntimeError, match="newer SparsityTuner"):
+    with pytest.raises(RuntimeError, match="newer tuner"):
         first.step()
 
 

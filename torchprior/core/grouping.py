@@ -65,7 +65,7 @@ class LabelGrouping(Grouping):
         return added_by_label(flat.movedim(-1, 0), self._places, len(self.labels))[:-1].movedim(0, -1)
 
     def spread(self, values: Tensor, rest: Any = 0) -> list[Tensor]:
-        flat = torch.cat([values, values.new_full([1], rest)])[self._places]
+        flat = torch.cat([values, values.new_full([1], rest)]).to(self.device)[self._places]
         pieces = zip(flat.split([part.groups.labels.numel() for part in self._parts]), self.terms, strict=True)
         return [piece.view(term.group_shape()).to(term.param.device, copy=True) for piece, term in pieces]
 

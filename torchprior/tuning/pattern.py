@@ -55,7 +55,13 @@ class Blocks:
     def _fits(self, term: Term) -> bool:
         shape, dim = list(term.param.shape), self._dims[term]
         sharded = dim in sharding.split_dims(term.param).values()
-        return len(shape) > 1 and term.group_shape() == shape and shape[dim] % self._pattern.size == 0 and not sharded
+        return (
+            len(shape) > 1
+            and term.group_shape() == shape
+            and not term.labelled
+            and shape[dim] % self._pattern.size == 0
+            and not sharded
+        )
 
     def _of(self, term: Term, values: Tensor) -> Tensor:
         """Return a view in which the last dimension runs through a block."""

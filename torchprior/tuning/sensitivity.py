@@ -27,9 +27,13 @@ ITERATIONS = 16  # of conjugate gradients. The gain in loss levels off between 1
 
 def block_size(shapes: Sequence[Sequence[int]]) -> int:
     """Return the largest size of block at which the factors of all these tensors fit in their share of memory."""
-    size, sides = BLOCK, [side for shape in shapes for side in _as_matrix(shape)]
-    allowed = max(SMALL, sum(map(math.prod, shapes)) // 2)
-    while size > 1 and sum(math.prod(_blocks(side, size)) for side in sides) > allowed:
+    sides = [side for shape in shapes for side in _as_matrix(shape)]
+    return largest_block(sides, sum(map(math.prod, shapes)) // 2, BLOCK)
+
+
+def largest_block(sides: Sequence[int], numbers: int, size: int) -> int:
+    """Halve ``size`` until the factors for ``sides`` hold at most that many ``numbers``, or are small anyway."""
+    while size > 1 and sum(math.prod(blocks_shape(side, size)) for side in sides) > max(SMALL, numbers):
         size //= 2
     return size
 
@@ -38,7 +42,7 @@ def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:1]), math.prod(shape[1:])
 
 
-def _blocks(side: int, size: int) -> tuple[int, int, int]:
+def blocks_shape(side: int, size: int) -> tuple[int, int, int]:
     """Return the shape of a factor: the fewest equal blocks of at most ``size`` that cover ``side``."""
     count = math.ceil(side / size)
     return count, math.ceil(side / count), math.ceil(side / count)
@@ -58,7 +62,7 @@ class Sensitivity:
     def __init__(self, param: Tensor, block: int) -> None:
         self.shape, self.count = tuple(param.shape), 0.0  # The factors are sums over this many gradients.
         self.rows, self.columns = (
-            torch.zeros(_blocks(side, block), dtype=wide_dtype(param.dtype), device=param.device)
+            torch.zeros(blocks_shape(side, block), dtype=wide_dtype(param.dtype), device=param.device)
             for side in _as_matrix(self.shape)
         )
 
@@ -86,7 +90,7 @@ class Sensitivity:
     def mean_squares(self) -> tuple[Tensor, Tensor]:
         """Return a value per row and one per column. Their product is each weight's mean squared gradient."""
         height, width = _as_matrix(self.shape)
-        rows, columns = _diagonal(self.rows).flatten()[:height], _diagonal(self.columns).flatten()[:width]
+        rows, columns = padded_diagonal(self.rows).flatten()[:height], padded_diagonal(self.columns).flatten()[:width]
         rows, columns = rows / max(self.count, 1), columns / columns.sum()
         return rows.view(self.shape[:1] + (1,) * len(self.shape[1:])), columns.view(self.shape[1:])
 
@@ -97,7 +101,7 @@ class Sensitivity:
         """
         height, width = _as_matrix(self.shape)
         matrix, cut = distance.reshape(height, width), cut.expand(self.shape).reshape(height, width)
-        row_scale, column_scale = _diagonal(self.rows).sqrt(), _diagonal(self.columns).sqrt()
+        row_scale, column_scale = padded_diagonal(self.rows).sqrt(), padded_diagonal(self.columns).sqrt()
         with torch.autocast(matrix.device.type, enabled=False):
             for patch in self._patches():
                 rows = self._correlations(self.rows[patch.rows], row_scale[patch.rows], width)
@@ -146,7 +150,7 @@ class Sensitivity:
         self.count = state["count"]
 
 
-def _diagonal(factor: Tensor) -> Tensor:
+def padded_diagonal(factor: Tensor) -> Tensor:
     diagonal = factor.diagonal(dim1=1, dim2=2)
     # With no gradient at all, the least that still tells small weights from large ones.
     return diagonal + (UNSEEN * diagonal.mean()).clamp(min=1e-24)

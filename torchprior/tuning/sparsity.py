@@ -1,4 +1,4 @@
-"""``SparsityTuner``: reaches a requested share of zeros in one run."""
+"""``SparsityTuner``: reaches a requested share of zeros, FLOPs or parameters in one run."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -12,15 +12,14 @@ from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import is_number, whole_number
 from torchprior.tuning import cutting
+from torchprior.tuning.group_cutter import GroupCutter
 from torchprior.tuning.pattern import parse
 from torchprior.tuning.weight_cutter import WeightCutter
 
-RAMP = 0.75  # of the steps. The rest is for the remaining weights to recover.
-CUTS = 50  # along the ramp. Twice as many did no better.
 ROUNDS = 8  # A late or early cut is large, and made in up to this many parts, each with a new ranking.
 GRADIENTS = 10  # to read between two cuts. Even spacing can make it up to twice as many.
 FORMAT = 2  # of the saved state
-_KEYS = ("target", "step", "called", "finished", "share", "stated", "shapes", "history", "sensitivities")
+_KEYS = ("target", "step", "called", "finished", "shapes", "history")
 
 
 class SparsityTuner:
@@ -30,11 +29,16 @@ class SparsityTuner:
     for them. Meanwhile it scales the sparse priors to a small share of the data's gradient. Then it holds the exact
     count of zeros for good, and takes the L1 shrinkage off the rest. Smooth priors keep their strength throughout.
 
+    Groups from ``groups=``, such as ``Channels``, are cut over 35% of the steps, and only those that are due to go
+    are under the prior.
+
     Args:
         priors: With at least one sparse prior. They must be bound before the first step.
         target: The share of elements, or of groups under a group prior, that end at ``loc``. Or ``"2:4"``, or any
             ``"N:M"``, to keep N of every M weights along each layer's inputs.
         steps: The length of the run in optimizer steps. Call :meth:`step` after each, on every rank.
+        counting: ``"zeros"``, or under ``groups=channels`` also ``"flops"`` or ``"parameters"``: ``target`` is then
+            the share of those that ``shrink`` will remove, to within 0.01.
 
     Attributes:
         history: A dict per cut: ``step``, ``sparsity``, ``goal``, and the ``multiplier`` on the stated strengths.
@@ -55,17 +59,27 @@ class SparsityTuner:
         tensor([3, 7])
     """
 
-    def __init__(self, priors: Priors, target: float | str, *, steps: int) -> None:
+    def __init__(self, priors: Priors, target: float | str, *, steps: int, counting: str = "zeros") -> None:
         pattern = parse(target) if isinstance(target, str) else None
         if not pattern and not (is_number(target, 0) and 0 < float(target) < 1):
             raise ValueError(f"target is a share between 0 and 1, such as 0.9 for 90% zeros, or '2:4', got {target!r}.")
+        if counting not in ("zeros", "flops", "parameters"):
+            raise ValueError(f"counting is 'zeros', 'flops' or 'parameters', got {counting!r}.")
+        if pattern and counting != "zeros":
+            raise ValueError(f"A target of {target!r} is a pattern of zeros. Leave counting= out, or give a share.")
         self._priors, self._terms = priors, terms_of(priors)
         self._target, self._steps = pattern.zeros if pattern else float(target), whole_number("steps", steps)
-        self._asked = str(pattern) if pattern else self._target
-        self._end = max(1, int(RAMP * self._steps))
+        self._asked: float | str = str(pattern) if pattern else self._target  # as a saved state has it
+        if counting != "zeros":
+            self._asked = f"{self._target} of the {counting}"
+        self._cutter: WeightCutter | GroupCutter
+        if counting != "zeros" or (not pattern and any(term.labelled for term in self._terms)):
+            self._cutter = GroupCutter(self._terms, self._target, counting)
+        else:
+            self._cutter = WeightCutter(self._terms, self._target, pattern)
+        self._end = max(1, int(self._cutter.RAMP * self._steps))
         self._step = self._called = 0  # the optimizer's steps: so far, and when step() was last called
         self._skipping = self._finished = False
-        self._cutter = WeightCutter(self._terms, self._target, pattern)
         self.history: list[dict[str, float]] = []
         self._terms.observer = self
 
@@ -75,12 +89,13 @@ class SparsityTuner:
         if not is_bound(self._priors):
             raise RuntimeError("A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training.")
         if self._terms.observer is not self:
-            raise RuntimeError("A newer SparsityTuner has taken over these priors. Call step() on that one.")
+            raise RuntimeError("A newer tuner has taken over these priors. Call step() on that one.")
         # Which of the ramp's cuts is due now, and which was at the last call.
-        due, done = (min(CUTS, step * CUTS // self._end) for step in (self._step, self._called))
-        if not self._finished and self._step > self._called and (due > done or due == CUTS or not self.history):
+        cuts = self._cutter.CUTS
+        due, done = (min(cuts, step * cuts // self._end) for step in (self._step, self._called))
+        if not self._finished and self._step > self._called and (due > done or due == cuts or not self.history):
             rounds = min(due - done, self._step - self._called, ROUNDS)
-            self._cut(self._cutter.goal(1 - due / CUTS), rounds, last=due == CUTS)
+            self._cut(self._cutter.goal(1 - due / cuts), rounds, last=due == cuts)
         elif self._finished and all(term.held is None for term in self._terms):
             self.finish()  # The run was resumed from a state that has not held the zeros.
         self._called = self._step
@@ -101,7 +116,7 @@ class SparsityTuner:
         if self._finished:
             return
         self._skipping = skip is not None and bool(skip)
-        if self._skipping or self._step % max(1, self._end // (CUTS * GRADIENTS)):
+        if self._skipping or self._step % max(1, self._end // (self._cutter.CUTS * GRADIENTS)):
             return
         dense = [term for term in cutting.with_groups(chosen) if _is_dense(term.param.grad)]
         self._cutter.observe(dense, grad_scale, uncut=not self.history)
@@ -144,6 +159,7 @@ class SparsityTuner:
         foreign = ValueError("This state is from other sparse priors. Nothing was loaded. Attach as in the saved run.")
         if dict(state["shapes"]) != self._shapes():
             raise foreign
+        check_format(state, "SparsityTuner", FORMAT, self._cutter.KEYS)
         finished = state["finished"] and state["target"] == self._asked
         if not finished and state["step"] >= self._steps:
             raise ValueError(

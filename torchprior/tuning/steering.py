@@ -21,6 +21,7 @@ ALONE = 0.95  # The prior alone may give this share of the target. More would sh
 FALL, RISE = 0.5, 1.35  # limits on the factor by which the throttle changes at one cut
 CEILING = 0.3  # of the data's gradient in any one tensor, which may be far below the model's
 THIN = 4  # A tensor loses its prior once it is down to this many times its floor.
+DIVERGED = "The weights or gradients are not finite: training has diverged. Lower the learning rate."
 
 
 def least_density(target: float) -> float:
@@ -70,7 +71,7 @@ def weigh(sensitivities: Mapping[Term, Sensitivity], unit: float) -> dict[Term, 
     sums = sharding.totals((term.param, _sums(term, found, unit)) for term, found in sensitivities.items())
     rows = [each.tolist() for each in sums]
     if not all(math.isfinite(value) for row in rows for value in row):
-        raise RuntimeError("The weights or gradients are not finite: training has diverged. Lower the learning rate.")
+        raise RuntimeError(DIVERGED)
     return {term: Balance(row[0], row[1], int(row[2])) for term, row in zip(sensitivities, rows, strict=True)}
 
 

@@ -14,6 +14,10 @@ from torchprior.tuning.sensitivity import Sensitivity, block_size
 
 
 class WeightCutter:
+    RAMP = 0.75  # of the steps. The rest is for the remaining weights to recover.
+    CUTS = 50  # along the ramp. Twice as many did no better.
+    KEYS = ("share", "stated", "sensitivities")
+
     def __init__(self, terms: Terms, target: float, pattern: Pattern | None) -> None:
         self._terms, self._target, self._pattern = terms, target, pattern
         self._blocks()

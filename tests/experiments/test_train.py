@@ -13,7 +13,8 @@ import torch
 from sklearn.datasets import load_diabetes
 from sklearn.linear_model import Lasso
 
-from torchprior.experiments import config_file, data, train
+from torchprior import load_shrunk
+from torchprior.experiments import building, config_file, data, train
 from torchprior.experiments.cli import main
 from torchprior.experiments.training import Run
 
@@ -28,7 +29,7 @@ def metrics(folder):
 def test_shipped_configs_learn(cli, configs, name):
     assert "strength" in cli("train", configs / f"{name}.toml")
     folder = Path("runs", f"{name}-001")
-    assert {p.name for p in folder.iterdir()} == {
+    assert {p.name for p in folder.iterdir()} - ({"shrunk.pt"} if "shrink" in name else set()) == {
         "config.toml",
         "checkpoint.pt",
         "weights.pt",
@@ -37,8 +38,8 @@ def test_shipped_configs_learn(cli, configs, name):
     }
     final = metrics(folder)["final"]
     assert final["test_accuracy"] > 0.92 if "test_accuracy" in final else final["test_loss"] < 0.8
-    assert (final["sparsity"] > 0.1) == any(word in name for word in ("laplace", "elastic", "sparsity"))
-    assert bool(metrics(folder)["tuner"]) == (name in ("mlp-sparsity", "mlp-evidence", "line"))
+    assert (final["sparsity"] > 0.1) == any(word in name for word in ("laplace", "elastic", "sparsity", "shrink"))
+    assert bool(metrics(folder)["tuner"]) == (name in ("mlp-sparsity", "mlp-shrink", "mlp-evidence", "line"))
 
 
 def test_the_saved_lasso_is_scikit_learns(cli, configs):
@@ -49,6 +50,34 @@ def test_the_saved_lasso_is_scikit_learns(cli, configs):
     found = torch.load("run/weights.pt", weights_only=True)["0.weight"][0].numpy()
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert ((found == 0) == (expected == 0)).all()
+
+
+def test_the_shrunk_mlp_loads_and_has_a_tenth_of_the_multiplications(cli, configs):
+    assert "hidden = [200, 200] (55,210 parameters) shrinks to" in cli(
+        "train", configs / "mlp-shrink.toml", "--out", "run"
+    )
+    config = config_file.read(Path("run/config.toml"))
+    split = data.load(config.data, config.seed, torch.float32, torch.device("cpu"))
+    whole, small = (
+        load_shrunk(building.model_for(config, split), torch.load(f"run/{name}.pt", weights_only=True))
+        for name in ("weights", "shrunk")
+    )
+    torch.testing.assert_close(small(split.test_x), whole(split.test_x), atol=1e-3, rtol=0)
+    sizes = [sum(layer.weight.numel() for layer in model[::2]) for model in (whole, small)]
+    assert sizes[1] / sizes[0] == pytest.approx(0.1, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.kind=linear", "an mlp with hidden units"),
+        ("priors.kind=laplace", "needs a group-laplace prior"),
+        ("priors.on=weights", 'with on = "channels"'),
+        ("tuner.counting=flop", "Did you mean 'flops'"),
+    ],
+)
+def test_a_shrinking_config_that_cannot_work_says_why(cli, configs, setting, message):
+    cli("train", configs / "mlp-shrink.toml", "--set", setting, fails=message)
 
 
 def test_coefficients_are_named_and_in_the_datas_own_units(cli, configs):
@@ -109,7 +138,7 @@ def interrupt(patch, owner, name, call):
     patch.setattr(owner, name, wrapper)
 
 
-@pytest.mark.parametrize("name", ["mlp-sparsity", "mlp-evidence", "mlp-group-laplace"])
+@pytest.mark.parametrize("name", ["mlp-sparsity", "mlp-shrink", "mlp-evidence", "mlp-group-laplace"])
 @pytest.mark.parametrize("during", [(Run, "evaluate", 1), (Run, "evaluate", 5), (torch, "save", 7)])
 def test_resuming_after_ctrl_c_is_bit_for_bit(cli, configs, monkeypatch, name, during):
     command = "train", configs / f"{name}.toml", "--set", "training.epochs=10"

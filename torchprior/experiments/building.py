@@ -46,24 +46,28 @@ def priors_for(config: Config, model: nn.Module, split: Split) -> torchprior.Pri
         if split.regression and noise is None and (entry.scale or entry.gaussian_scale):
             raise UserError("A scale in regression needs training.mse_noise, the noise of the standardised targets.")
         name = entry.on.strip().lower()
-        on = {"weights": torchprior.WEIGHTS, "all": None}.get(name, name)
+        channels = torchprior.Channels(model, split.x[:1]) if name == "channels" else None
+        on: Any = {"weights": torchprior.WEIGHTS, "all": None, "channels": channels}.get(name, name)
         try:
+            prior = _prior(entry, channels)
             if priors is None:
-                priors = torchprior.attach(model, _prior(entry), on=on, dataset_size=len(split.y), mse_noise=noise)
+                priors = torchprior.attach(model, prior, on=on, dataset_size=len(split.y), mse_noise=noise)
             else:
-                priors.add(_prior(entry), on=on)
+                priors.add(prior, on=on)
         except ValueError as error:
             raise UserError(f"priors.{index}: {error}") from None
     return priors
 
 
-def _prior(entry: PriorConfig) -> torchprior.Prior:
+def _prior(entry: PriorConfig, channels: torchprior.Channels | None) -> torchprior.Prior:
     for key, kinds in _OWN_KEYS.items():
         if getattr(entry, key) is not None and entry.kind not in kinds:
             raise ValueError(f"{key} is for {' and '.join(kinds)} priors, and this one is {entry.kind}. Remove it.")
+    if channels is not None and (entry.kind != "group-laplace" or entry.dim is not None or not channels):
+        raise ValueError('on = "channels" needs a group-laplace prior with no dim, and an mlp with hidden units.')
     loc = entry.loc or 0.0
     if entry.kind == "group-laplace":
-        return torchprior.GroupLaplacePrior(entry.scale, strength=entry.strength, dim=entry.dim or 0)
+        return torchprior.GroupLaplacePrior(entry.scale, strength=entry.strength, dim=entry.dim or 0, groups=channels)
     if entry.kind == "gaussian":
         return torchprior.GaussianPrior(entry.scale, strength=entry.strength, loc=loc)
     laplace = torchprior.LaplacePrior(entry.scale, strength=entry.strength, loc=loc)
@@ -73,6 +77,10 @@ def _prior(entry: PriorConfig) -> torchprior.Prior:
         raise ValueError("An elastic-net prior needs exactly one of gaussian_scale and gaussian_strength.")
     gaussian = torchprior.GaussianPrior(entry.gaussian_scale, strength=entry.gaussian_strength, loc=loc)
     return torchprior.ElasticNetPrior(laplace, gaussian)
+
+
+def shrinks(config: Config) -> bool:
+    return any(entry.on.strip().lower() == "channels" for entry in config.priors)
 
 
 def strengths_of(priors: torchprior.Priors | None) -> dict[str, dict[str, Any]]:

@@ -63,6 +63,7 @@ class PriorConfig:
 class Tuner:
     kind: Literal["none", "evidence", "sparsity"] = "none"
     target: Annotated[float, Range(0, 1)] | None = None
+    counting: Literal["zeros", "flops", "parameters"] | None = None
 
 
 @dataclass(frozen=True)

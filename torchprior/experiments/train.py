@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from torchprior.experiments import UserError, coefficients, config_file, data, folders, train_figure
+import torchprior
+from torchprior.experiments import UserError, building, coefficients, config_file, data, folders, train_figure
 from torchprior.experiments.config import Config
 from torchprior.experiments.training import Run
 
@@ -67,13 +68,22 @@ def _finish(run: Run, folder: Path) -> None:
 
 
 def _save(run: Run, folder: Path) -> None:
-    weights = {name: tensor.cpu() for name, tensor in run.model.state_dict().items()}
-    folders.write(folder / "weights.pt", partial(torch.save, weights))
+    models = {"weights.pt": run.model}
+    if building.shrinks(run.config):
+        models["shrunk.pt"] = torchprior.shrink(run.model, run.split.x[:1])
+        print(*(_size(model) for model in models.values()), sep=" shrinks to ", end=".\n\n")
+    for name, model in models.items():
+        folders.write(folder / name, partial(torch.save, {key: w.cpu() for key, w in model.state_dict().items()}))
     folders.write(folder / "figure.png", train_figure.draw(run).savefig)
     results = {"final": run.history[-1], "standardisation": run.split.statistics, "epochs": run.history}
     results["coefficients"] = {each.name: each.fitted for each in coefficients.of(run)}
     # This file comes last, and marks the run as finished.
     folders.write_json(folder / "metrics.json", results | {"tuner": run.tuner.history if run.tuner else []})
+
+
+def _size(model: torch.nn.Sequential) -> str:
+    widths = [layer.out_features for layer in model if isinstance(layer, torch.nn.Linear)][:-1]
+    return f"hidden = {widths} ({sum(param.numel() for param in model.parameters()):,} parameters)"
 
 
 def _train(run: Run, folder: Path) -> None:

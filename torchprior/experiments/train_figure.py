@@ -19,6 +19,8 @@ def draw(run: Run) -> Figure:
     priors: dict[tuple, list[str]] = {}
     for name, saved in building.strengths_of(run.priors).items():
         kind, _, dim = saved["kind"].removesuffix(")").partition("(dim=")
+        if isinstance(saved["strength"], torch.Tensor):  # With a strength for each group, no one density fits.
+            saved["strength"], dim = 0.0, "1" if "groups" in kind else dim
         strengths = (None, saved["strength"]) if kind == "GaussianPrior" else (saved["strength"], saved["l2"])
         priors.setdefault((saved["loc"], *strengths, int(dim) if dim else None), []).append(name)
     shown = list(priors.items())[:MOST_PRIORS] or [((0.0, None, None, None), list(run.model.state_dict()))]
@@ -34,7 +36,7 @@ def draw(run: Run) -> Figure:
         else:
             _weights(ax, run, names, *strengths)
     if run.tuner is not None:
-        _tuned(axes[-1], run.tuner)
+        _tuned(axes[-1], run.tuner, run.config.tuner.counting or "zeros")
     return figure
 
 
@@ -100,7 +102,7 @@ def _prior(loc: float, l1: float | None, l2: float | None, unit: float) -> torch
     return prior
 
 
-def _tuned(ax: Axes, tuner: torchprior.EvidenceTuner | torchprior.SparsityTuner) -> None:
+def _tuned(ax: Axes, tuner: torchprior.EvidenceTuner | torchprior.SparsityTuner, counting: str) -> None:
     history: list[dict[str, Any]] = tuner.history
     if isinstance(tuner, torchprior.EvidenceTuner):
         epochs = [row["epoch"] for row in history]
@@ -113,8 +115,12 @@ def _tuned(ax: Axes, tuner: torchprior.EvidenceTuner | torchprior.SparsityTuner)
     else:
         steps = [row["step"] for row in history]
         ax.plot(steps, [row["goal"] for row in history], "--", color="0.5", label="goal")
-        ax.plot(steps, [row["sparsity"] for row in history], label="zeros")
-        ax.set(xlabel="step", ylabel="share of zeros", title="The way to the target")
+        ax.plot(steps, [row["sparsity"] for row in history], label="reached")
+        ax.set(
+            xlabel="step",
+            ylabel="share of zeros" if counting == "zeros" else f"share of the {counting} removed",
+            title="The way to the target",
+        )
         twin = ax.twinx()
         twin.semilogy(steps, [row["multiplier"] for row in history], color="C1")
         twin.set_ylabel("multiplier", color="C1")

@@ -50,6 +50,10 @@ class Run:
         tuner, training = self.config.tuner, self.config.training
         if (tuner.target is None) == (tuner.kind == "sparsity"):
             raise ValueError('tuner.target and tuner.kind = "sparsity" go together. Give both or neither.')
+        if tuner.counting and tuner.kind != "sparsity":
+            raise ValueError('tuner.counting is for tuner.kind = "sparsity". Remove it.')
+        if tuner.counting in ("flops", "parameters") and not building.shrinks(self.config):
+            raise ValueError(f'Counting {tuner.counting} needs a group-laplace prior with on = "channels".')
         if tuner.kind == "none":
             return None
         if self.priors is None:
@@ -59,7 +63,7 @@ class Run:
             return torchprior.EvidenceTuner(self.priors, self.loss_fn, loader, epochs=training.epochs)
         if training.apply != "bind":
             raise ValueError('The sparsity tuner needs training.apply = "bind": a penalty gives no zeros.')
-        return torchprior.SparsityTuner(self.priors, tuner.target, steps=self.steps)
+        return torchprior.SparsityTuner(self.priors, tuner.target, steps=self.steps, counting=tuner.counting or "zeros")
 
     @contextmanager
     def suitable_threads(self) -> Iterator[None]:

@@ -35,3 +35,8 @@ def test_finetune(run):
 
 def test_one_weight(run):
     assert run("one_weight.py")["modes"] == pytest.approx([0.5 / 2, 0], abs=1e-6)  # ridge, and the soft threshold
+
+
+def test_smaller_cnn(run):
+    found = run("smaller_cnn.py")
+    assert found["small"][3].weight.numel() < found["model"][3].weight.numel() / 3 and found["accuracy"] > 0.96

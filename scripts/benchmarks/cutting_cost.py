@@ -13,7 +13,8 @@ import torchvision
 from torch import nn
 
 import torchprior
-from torchprior.tuning.sparsity import CUTS, GRADIENTS
+from torchprior.tuning.sparsity import GRADIENTS
+from torchprior.tuning.weight_cutter import WeightCutter
 
 STEPS = 60  # so short that every step reads its gradient and cuts
 
@@ -74,7 +75,7 @@ if __name__ == "__main__":
     passes, update = seconds(clock, backward, optimizer.step)
     tuner = torchprior.SparsityTuner(priors, 0.9, steps=STEPS)
     _, reading, cut = seconds(clock, backward, optimizer.step, tuner.step)
-    step, total = passes + update, CUTS * (cut + GRADIENTS * (reading - update))
+    step, total = passes + update, WeightCutter.CUTS * (cut + GRADIENTS * (reading - update))
     print(f"A training step: {step:.2f} s. Reading a gradient: {reading - update:.2f} s. A cut: {cut:.2f} s.")
     print(f"The tuner costs {total / step:.0f} steps:", end="")
     print(",".join(f" {total / step / steps:.1%} of {steps:,}" for steps in (2000, 10_000)))

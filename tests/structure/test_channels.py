@@ -95,6 +95,7 @@ FREE = {  # with the shape of one example, and the number of channels
     "grouped": (lambda: convolutions(nn.Conv2d(8, 12, 3, groups=4), width=12), IMAGE, 4),
     "transposed": (lambda: convolutions(nn.ConvTranspose2d(8, 6, 2, 2), nn.Upsample(9), width=6), IMAGE, 14),
     "instance norm": (lambda: convolutions(nn.InstanceNorm2d(8, affine=True), nn.ReflectionPad2d(1)), IMAGE, 8),
+    "bare instance norm": (lambda: convolutions(nn.InstanceNorm2d(8)), IMAGE, 8),
     "1-D": (lambda: nn.Sequential(nn.Conv1d(3, 8, 3), nn.AvgPool1d(2), nn.Conv1d(8, 2, 1)), (3, 6), 8),
     "3-D": (lambda: nn.Sequential(nn.Conv3d(1, 8, 2), nn.BatchNorm3d(8), nn.Conv3d(8, 2, 1)), (1, 3, 3, 3), 8),
     "torch's transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 12, batch_first=True), (4, 8), 12),
@@ -114,6 +115,7 @@ PINNED = {  # with what the printout must blame
 }
 
 
+@pytest.mark.filterwarnings("error:input's size")
 @pytest.mark.parametrize("name", FREE)
 @pytest.mark.parametrize("batch", [1, 2])
 def test_these_channels_can_go(name, batch):
@@ -172,6 +174,7 @@ def test_the_model_and_the_random_state_are_left_alone():
     [
         (lambda: Between(lambda h: h if h.sum() > 0 else -h), "cannot be traced.*another path"),
         (lambda: Between(lambda h: torch.tensor(h.tolist())), "cannot be traced.*another path"),
+        (lambda: Between(lambda h, outside=nn.Linear(8, 8): outside(h)), "cannot be traced.*closure"),  # noqa: B008
         (lambda: nn.Linear(4, 2), "cannot be traced on this example"),
         (lambda: nn.LazyLinear(2), "Run the model once first"),
         (lambda: Between(nn.ReLU()).state_dict(), "must be an nn.Module"),

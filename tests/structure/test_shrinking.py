@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 
 from tests.structure.checks import assert_same_outputs, parameters, randomised
 from tests.test_state import through_a_file
-from torchprior import Channels, load_shrunk, shrink
+from torchprior import Channels, GroupLaplacePrior, attach, load_shrunk, shrink
 from torchprior.structure import shrinking
 
 X = torch.randn(2, 3, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -111,7 +111,9 @@ def test_other_dtypes_stay(dtype):
 def test_wrappers_are_seen_through(wrap):
     model = mlp()
     model[4].weight.data[:, 0] = 0
-    assert len(Channels(wrap(model), torch.randn(1, 5))) == 2
+    channels = Channels(wrap(model), torch.randn(1, 5))
+    priors = attach(wrap(model), GroupLaplacePrior(strength=1, groups=channels), on=channels)
+    assert list(priors.masks()) == ["2.weight", "4.weight"]
     small = shrink(wrap(model), torch.randn(1, 5))
     assert type(small) is nn.Sequential and widths(small) == [8, 5]
 
@@ -146,6 +148,7 @@ def test_a_plain_state_dict_reloads_it():
         (lambda state: state.pop("0.bias"), "lacks '0.bias'"),
         (lambda state: state.update(extra=torch.ones(1)), "unexpected 'extra'"),
         (lambda state: state.update({"2.bias": torch.ones(9)}), "cannot have shrunk"),
+        (lambda state: None, "tensors for '0' do not fit each other"),
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(change, message):

@@ -50,11 +50,10 @@ class Channels(Mapping[str, Tensor]):
 
             read = {axis.name: axis for axis in flow.readers if families.free_in([families.axes[axis]])}
             self._labels: dict[str, Tensor] = {}
-            # The copy's names lack those of any wrappers.
-            for (name, param), (key, _) in zip(copy.named_parameters(), model.named_parameters(), strict=True):
+            for name, param in copy.named_parameters():  # As in attach, the names lack those of any wrappers.
                 if axis := read.get(name):
                     shape = [-1 if dim == axis.dim else 1 for dim in range(param.ndim)]
-                    self._labels[key] = torch.from_numpy(labels[families.axes[axis]].reshape(shape))
+                    self._labels[name] = torch.from_numpy(labels[families.axes[axis]].reshape(shape))
             self._families = torch.from_numpy(np.arange(len(members)).repeat([len(each) for each in members]))
             flops = [count for step in traces[0].steps for count in flow.flops.get(step, [])]
             parameters = [(param.numel(), flow.stored[name]) for name, param in copy.named_parameters()]

@@ -20,7 +20,7 @@ from torchprior.structure.copying import (
     unwrapped,
 )
 from torchprior.structure.families import Families
-from torchprior.structure.sizes import rebuilt, resize
+from torchprior.structure.sizes import is_consistent, rebuilt, resize
 from torchprior.structure.tracing import Example, same_random_numbers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -93,6 +93,13 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Any]) -> Model:
             if shape != tensor.shape:
                 values[names[tensor]] = state_dict[key].detach().to(tensor, copy=True)
     with torch.no_grad():
+        resize(trial := twin(inner), values)
+        if misfit := next(
+            (name or "the model" for name, layer in trial.named_modules() if not is_consistent(layer)), None
+        ):
+            raise ValueError(
+                f"The state dict's tensors for {misfit!r} do not fit each other, so shrink did not make it."
+            )
         resize(inner, values)
     inner.load_state_dict(state_dict)
     return model

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,7 +39,12 @@ def resize(model: nn.Module, values: Mapping[str, Tensor]) -> None:
         tensors[name].data, tensors[name].grad = value, None
     modules = [each for each in model.modules() if not changed.isdisjoint([*each.parameters(), *each.buffers()])]
     # An attention module compares its layers' old attributes with their new shapes, so read all before writing any.
-    for module, sizes in [(module, _layer_sizes(module) | _block_sizes(module)) for module in modules]:
+    found = {module: _layer_sizes(module) | _block_sizes(module) for module in modules}
+    for before, norm in pairwise(model.modules()):  # A bare InstanceNorm has no shapes to go by, and only warns.
+        if isinstance(norm, _NormBase) and norm not in found and isinstance(before, _ConvNd) and before in found:
+            follows = not norm.state_dict() and norm.num_features == before.out_channels
+            found[norm] = {"num_features": found[before]["out_channels"]} if follows else {}
+    for module, sizes in found.items():
         for name, size in sizes.items():
             setattr(module, name, size)
         for computed in computed_by(module):
@@ -46,6 +52,16 @@ def resize(model: nn.Module, values: Mapping[str, Tensor]) -> None:
                 setattr(module, computed.name, computed.value())
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+
+
+def is_consistent(layer: nn.Module) -> bool:
+    """Say whether a layer's bias, gain and statistics have one entry for each of its outputs."""
+    names = ("out_features", "out_channels", "num_features", "nf")
+    if not (outputs := [size for name, size in _layer_sizes(layer).items() if name in names]):
+        return True
+    own = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+    vectors = own if isinstance(layer, _NormBase) else [layer._parameters.get("bias")]
+    return all(len(each) == outputs[0] for each in vectors if each is not None and each.ndim == 1)
 
 
 def head_counts(module: nn.Module) -> list[int]:
@@ -66,7 +82,7 @@ def _layer_sizes(layer: nn.Module) -> dict[str, int]:
         grouped = layer.groups > 1 and columns * layer.groups == getattr(layer, per_group)
         groups = max(1, layer.groups * rows // getattr(layer, whole)) if grouped else 1
         return {whole: rows, per_group: columns * groups, "groups": groups}
-    if isinstance(layer, _NormBase):
+    if isinstance(layer, _NormBase) and (layer.affine or layer.track_running_stats):
         return {"num_features": _shape(layer, "weight" if layer.affine else "running_mean")[0]}
     if isinstance(layer, nn.PReLU):
         return {"num_parameters": _shape(layer)[0]}

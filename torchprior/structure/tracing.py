@@ -176,6 +176,11 @@ class _Recorder(TorchDispatchMode):
 
     def value(self, tensor: Tensor) -> Value:
         if tensor not in self.values:
+            if isinstance(tensor, nn.Parameter):
+                raise RuntimeError(
+                    f"{self.names[self.stack[-1]] or 'its forward'} uses a parameter that a copy of the model does not "
+                    "hold, as through a closure, a global or a forward that was replaced"
+                )
             return self._note(tensor, Origin.CONSTANTS)
         value, writes = self.values[tensor]
         for origin in self.writes[_memory(tensor)][writes:]:

@@ -105,6 +105,7 @@ def test_the_penalty_has_a_second_derivative_and_survives_transforms():
     torch.testing.assert_close(curvature(priors.penalty()), curvature(expected))
 
 
+@pytest.mark.usefixtures("back_end")
 @pytest.mark.parametrize("change", ["float32", "bfloat16", "parametrized", "frozen"])
 def test_the_penalty_keeps_groups_whole_over_unlike_tensors(change):
     model = coefficients(dtype=torch.float32 if change == "bfloat16" else torch.float64)
@@ -120,7 +121,10 @@ def test_the_penalty_keeps_groups_whole_over_unlike_tensors(change):
     else:
         model[1].data = model[1].data.to(getattr(torch, change))
     counted = joined([param * param.requires_grad for param in model])
-    torch.testing.assert_close(attach(model, prior()).penalty().double(), by_hand(counted), rtol=1e-6, atol=0)
+    value, expected = attach(model, prior()).penalty().double(), by_hand(counted)
+    torch.testing.assert_close(value, expected, rtol=1e-6, atol=0)
+    trained = [param for param in model if param.requires_grad]
+    torch.testing.assert_close(*(torch.autograd.grad(each, trained) for each in (value, expected)), rtol=1e-2, atol=0)
 
 
 @pytest.mark.usefixtures("back_end")

@@ -70,6 +70,12 @@ class NumbaBatch(TableBatch):
         self._launch(op, call, APPLY, sums.data_ptr())
         self.mark_written(op, call)
 
+    def slopes(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, sums: Tensor) -> list[Tensor]:
+        grads = self._new_gradients(weights)
+        call = Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale.item())
+        self._launch(Op.SLOPE, call, APPLY, sums.data_ptr())
+        return grads
+
     def _launch(self, op: Op, call: Call, passes: tuple[int, ...] = BOTH, sums: int = 0) -> float:
         _, multiplier, _, pointers, scale, skip, dither = call
         if skip is not None and skip.tolist():

@@ -84,12 +84,15 @@ class EagerBatch(Batch):
         return [column(locs, self.dtype), column(l1s, self.wide), column(l2s, self.wide), movable]
 
     def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, early: Early) -> list[Tensor]:
+        return self.slopes(weights, multiplier, scale, None)
+
+    def slopes(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, sums: Tensor | None) -> list[Tensor]:
         if not self.whole_rounds:
             self.whole_rounds = [Round(parts, self._constants) for parts in pieces.whole_rounds(weights)]
-        found = self._slopes(weights, multiplier * scale.to(self.device, self.wide))
+        found = self._slopes(weights, multiplier * scale.to(self.device, self.wide), sums)
         return [tensor for slopes in found for tensor in slopes.all]
 
-    def _slopes(self, weights: Sequence[Tensor], scale: Tensor) -> Iterator[Many]:
+    def _slopes(self, weights: Sequence[Tensor], scale: Tensor, sums: Tensor | None) -> Iterator[Many]:
         for each in self.whole_rounds:
             loc, l1, l2, _ = each.own
             d = each.take(weights) - loc

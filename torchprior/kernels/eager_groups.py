@@ -69,8 +69,9 @@ class EagerGroups(EagerBatch):
             self._per_slice(each, each.take(weights), norms, True)
         return norms
 
-    def _slopes(self, weights: Sequence[Tensor], scale: Tensor) -> Iterator[Many]:
-        factors = scale * rules.group_slope(self._norms(weights, self.whole_rounds), self._l1)
+    def _slopes(self, weights: Sequence[Tensor], scale: Tensor, sums: Tensor | None) -> Iterator[Many]:
+        norms = self._norms(weights, self.whole_rounds) if sums is None else sums[:, 0].sqrt()
+        factors = scale * rules.group_slope(norms, self._l1)
         factors = factors if self.dtype == torch.float16 else factors.to(self.dtype)  # float16 lacks the range.
         for each in self.whole_rounds:
             yield each.take(weights) * Many(self._slices(each, factors))

@@ -8,7 +8,7 @@ import argparse
 import copy
 import math
 import time
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import mnist
@@ -23,6 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchprior import Channels, GroupLaplacePrior, SparsityTuner, attach, shrink
 
 KEPT = 0.5, 0.25, 0.1  # of the FLOPs
+TRAININGS = (1000, 0.4), (300, 0.05)  # steps, and the rate as a share of the dense run's
 EXAMPLE = torch.rand(1, 1, 28, 28, generator=torch.Generator().manual_seed(0))
 
 
@@ -56,12 +57,6 @@ def train(folder, task, model, rate, steps, seed, kept=None, stop=None, start=0,
             tuner.step()
     optimizer.zero_grad()
     return shrink(model.eval(), EXAMPLE) if kept else model.eval()
-
-
-@cache
-def trained(folder, task, seed):
-    torch.manual_seed(seed)
-    return train(folder, task, task.build(), task.rate, task.steps, seed)
 
 
 def cut_by_torch_pruning(model, kept, x, y, taylor, across_layers):
@@ -104,26 +99,37 @@ RIVAL_SETTINGS = {
 }
 
 
-def cut_and_trained(folder, task, seed, kept, method):
+def cut_and_trained(folder, task, starts, training, seed, kept, method):
     """Return the model and its test error. ``method`` is "dense", "tuner" or one of the rival's settings."""
-    model, (x, y, test_x, test_y) = copy.deepcopy(trained(folder, task, seed)), images(folder, task)
+    model, (x, y, test_x, test_y), (steps, share) = copy.deepcopy(starts[seed]), images(folder, task), training
     torch.manual_seed(seed)
     if method in RIVAL_SETTINGS:
         model = cut_by_torch_pruning(model, kept, x, y, *RIVAL_SETTINGS[method])
-    model = train(folder, task, model, 0.4 * task.rate, task.steps // 3, seed, kept if method == "tuner" else None)
+    model = train(folder, task, model, share * task.rate, steps, seed, kept if method == "tuner" else None)
     return model, mnist.error_and_loss(model, test_x, test_y)[0]
 
 
-def measure(job):
+def compare(folder, task, starts, training):
     """Return the dense runs and, for each share of the FLOPs, the rival's setting, its runs and the tuner's."""
-    folder, task, seeds = job
-    run, cells = partial(cut_and_trained, folder, task), {}
+    run, cells, seeds = partial(cut_and_trained, folder, task, starts, training), {}, range(len(starts))
     for kept in KEPT:
         tried = {setting: run(0, kept, setting) for setting in RIVAL_SETTINGS}
         best = min(tried, key=lambda setting: tried[setting][1])
-        rivals = [tried[best], *(run(seed, kept, best) for seed in range(1, seeds))]
-        cells[kept] = best, rivals, [run(seed, kept, "tuner") for seed in range(seeds)]
-    return [run(seed, 1, "dense") for seed in range(seeds)], cells
+        rivals = [tried[best], *(run(seed, kept, best) for seed in seeds[1:])]
+        cells[kept] = best, rivals, [run(seed, kept, "tuner") for seed in seeds]
+    return [run(seed, 1, "dense") for seed in seeds], cells
+
+
+def measure(job):
+    """Compare after each kind of training. Each kind starts from the dense models that the last one left."""
+    (folder, task, seeds), starts, found = job, [], []
+    for seed in range(seeds):
+        torch.manual_seed(seed)
+        starts.append(train(folder, task, task.build(), task.rate, task.steps, seed))
+    for training in TRAININGS:
+        found.append(compare(folder, task, starts, training))
+        starts = [model for model, _ in found[-1][0]]
+    return found
 
 
 def smallest_lenet(job):
@@ -172,8 +178,9 @@ if __name__ == "__main__":
     found = list(mnist.in_parallel(measure, [(args.data, task, args.seeds) for task in TASKS.values()], args.workers))
     torch.set_num_threads(1)
     print("| Network | Dense | Asked | Tuner | FLOPs | Faster | Torch-Pruning | FLOPs | Faster | Its setting |")
-    for name, results in zip(TASKS, found, strict=True):
-        report(name, *results)
+    for index, (steps, _) in enumerate(TRAININGS):
+        for name, results in zip(TASKS, found, strict=True):
+            report(f"{name}, {steps} steps", *results[index])
     for macs, error in mnist.in_parallel(
         smallest_lenet, [(args.data, seed) for seed in range(args.seeds)], args.workers
     ):

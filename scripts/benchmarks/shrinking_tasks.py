@@ -44,7 +44,7 @@ class Task(NamedTuple):
     optimizer: str
     rate: float
     batch: int
-    steps: int  # of the dense run. A third as many follow for the cut, at 0.4 of the rate.
+    steps: int  # of the dense run
 
 
 TASKS = {

@@ -17,9 +17,11 @@ from torchprior.curvature.likelihood import Counts, Likelihood, refuse_indefinit
 from torchprior.curvature.products import Curvature
 from torchprior.curvature.sample import Examples, scan
 from torchprior.curvature.symmetry import refuse_asymmetry
+from torchprior.kernels.batch import widened
 
 ENDLESS = 2  # A loader that passes its length, if it has one, and this many times dataset_size, is not read on.
 FIRST_BATCHES = 16  # tried for one with a finite loss, since all the targets in a batch may be masked
+DRIFT = 1e-4  # the relative difference in squared weights at which ranks hold different models
 
 
 class Epoch(NamedTuple):
@@ -84,6 +86,13 @@ class Objective:
 
     def totals(self, *values: float) -> list[float]:
         return self.total(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
+
+    def refuse_unlike_ranks(self, weights: Iterable[Tensor], user: str) -> None:
+        if ranks.count() > 1:
+            square = sum(float(widened(each.detach()).square().sum()) for each in weights)
+            mean = self.totals(square)[0] / ranks.count()
+            if self.totals(abs(square - mean) > DRIFT * mean)[0]:
+                raise RuntimeError(f"The ranks hold different weights. {user} needs copies of one model, as in DDP.")
 
     def _read_first_batch(self, batches: Iterator, loss_fn: Callable, dataset_size: int) -> list[Any]:
         """Learn the loss and the model's needs from the first batch that shows them. Return the batches read."""

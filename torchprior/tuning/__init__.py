@@ -1,1 +1,1 @@
-"""The two tuners, and the curvature that one of them needs."""
+"""The tuners, which set the strengths of priors during a run."""

@@ -8,15 +8,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchprior.attachment import Priors, bears_any_strength, terms_of
+from torchprior.attachment import Priors, bears_any_strength
 from torchprior.core.state import check_format
 from torchprior.core.term import Term
-from torchprior.core.terms import Terms, whole_number
+from torchprior.core.terms import Terms
 from torchprior.curvature.objective import Objective
 from torchprior.kernels.batch import widened
-from torchprior.model import sharding
 from torchprior.priors.gaussian import GaussianPrior
-from torchprior.tuning import mackay
+from torchprior.tuning import lifecycle, mackay
 from torchprior.tuning.survey import Survey, Tuned
 
 FORMAT = 2  # of the saved state
@@ -72,13 +71,10 @@ class EvidenceTuner:
         epochs: int,
         forward: Callable[[nn.Module, Any], tuple[Tensor, Tensor]] | None = None,
     ) -> None:
-        self._priors, self._terms = priors, terms_of(priors)
-        terms, epochs = self._terms, whole_number("epochs", epochs)
-        self._schedule = {max(1, round(epochs * (FIRST + (LAST - FIRST) * i / (UPDATES - 1)))) for i in range(UPDATES)}
+        terms = lifecycle.whole_terms(priors, "EvidenceTuner")
+        self._priors, self._terms, self._schedule = priors, terms, lifecycle.schedule(epochs, UPDATES, FIRST, LAST)
         self._epoch = 0
         self.history: list[dict[str, Any]] = []
-        if any(map(sharding.is_sharded, [*terms.model.parameters(), *(term.param for term in terms)])):
-            raise ValueError("EvidenceTuner needs the whole model on each rank, and this one is sharded. Use DDP.")
         if terms.dataset_size is None:
             raise ValueError("EvidenceTuner needs the size of the data. Pass dataset_size= to attach.")
         self._tuned = _tunable_priors(terms)

@@ -1,6 +1,6 @@
 """Measures a model and its priors on the training data, for ``EvidenceTuner``."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -22,7 +22,6 @@ FEWEST_EXACT, MOST_EXACT = 64, 1024
 EXACT_PER_PRIOR = 8  # Random probes cannot tell apart priors on fewer weights than this.
 JITTER_PRODUCTS = 8  # An optimizer's jitter sits in the stiffest directions, which Lanczos finds first.
 MOST_JITTER = 0.9  # of the loss; the estimate rests on a linear model, which must not explain all of it away
-DRIFT = 1e-4  # the relative difference in squared weights at which ranks hold different models
 HELD = 1e30  # the curvature that stands for a weight that cannot move
 # Behind these a network fits its noise under any prior that the evidence would choose. Batch normalisation is not among
 # them: its running statistics lag in training, and a regression would show that as overconfidence.
@@ -91,7 +90,7 @@ class Survey:
         Weights before a normalisation are scale-free: they shrink under any prior, and the output stays as it is.
         """
         distances: dict[Tensor, Tensor] = {term.param: term.distance() for prior in priors for term in prior.terms}
-        self._refuse_unlike_ranks(distances.values())
+        self._objective.refuse_unlike_ranks(distances.values(), "EvidenceTuner")
         effects = scaling.Effects(self._objective, reading.first_batch, distances)
         scale_free: set[Term] = set()
         for prior in priors:
@@ -108,13 +107,6 @@ class Survey:
         if len(ridge) <= min(max(FEWEST_EXACT, products, EXACT_PER_PRIOR * len(sets)), MOST_EXACT):
             return spectrum.exact(curvature, ridge, slices)
         return spectrum.estimate(curvature, proper, slices, products, 1 if reading.is_complete else reading.share)
-
-    def _refuse_unlike_ranks(self, distances: Iterable[Tensor]) -> None:
-        if ranks.count() > 1:
-            square = sum(map(_square, distances))
-            mean = self._objective.totals(square)[0] / ranks.count()
-            if self._objective.totals(abs(square - mean) > DRIFT * mean)[0]:
-                raise RuntimeError("The ranks hold different weights. EvidenceTuner needs copies of one, as in DDP.")
 
     def _ridge(self, param: Tensor) -> Tensor:
         """Return the curvature of the priors on ``param``."""

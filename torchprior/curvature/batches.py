@@ -1,5 +1,6 @@
 """Takes rows from batches and joins them. A batch is any nest of tensors."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -35,6 +36,13 @@ def join(batches: Iterable, most_rows: int | None) -> Iterator:
         form, rows = new_form, rows + len(leaves[0])
     if waiting:
         yield _joined(waiting, form[0])
+
+
+def split(batch: Any, most_rows: int) -> list[Any]:
+    """Cut a batch into even pieces."""
+    leaves, layout = pytree.tree_flatten(batch)
+    columns = [leaf.tensor_split(math.ceil(len(leaf) / most_rows)) for leaf in leaves]
+    return [pytree.tree_unflatten(piece, layout) for piece in zip(*columns, strict=True)]
 
 
 def _joined(batches: list[list[Tensor]], layout: pytree.TreeSpec) -> Any:

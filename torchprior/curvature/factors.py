@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from torchprior.curvature.batches import join
+from torchprior.curvature.batches import join, split
 from torchprior.curvature.hessians import Hessian
 from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.objective import Objective
@@ -121,11 +120,7 @@ def dense(objective: Objective, loader: Iterable, params: Sequence[Tensor]) -> T
 
 def _pieces(objective: Objective, batch: Any, most_rows: int) -> list[Any]:
     """Cut a batch into even pieces, if its rows are independent."""
-    if objective.chunk is None:
-        return [batch]
-    leaves, layout = pytree.tree_flatten(batch)
-    columns = [leaf.tensor_split(math.ceil(len(leaf) / most_rows)) for leaf in leaves]
-    return [pytree.tree_unflatten(piece, layout) for piece in zip(*columns, strict=True)]
+    return [batch] if objective.chunk is None else split(batch, most_rows)
 
 
 def _hessian(objective: Objective, output: Tensor, target: Tensor) -> tuple[Hessian, float]:

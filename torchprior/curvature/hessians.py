@@ -1,4 +1,4 @@
-"""The Hessian ``B`` of one batch's loss in the model's outputs, in the three forms that it can take."""
+"""The Hessian ``B`` of one batch's loss in the model's outputs, in the forms that it can take."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,8 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torchprior.curvature.inspection import batched
+
 Loss = Callable[[Tensor, Tensor], Tensor]
 VOCABULARY = 1000  # With this many classes, differentiating a loss twice can cost more than the model does.
+AT_ONCE = 1 << 22  # numbers in the products that are taken together for dense blocks, if each needs a block's worth
 
 
 class Derivatives:
@@ -66,6 +69,19 @@ class Diagonal(Hessian):
         return self.diagonal.sqrt() * v
 
 
+class Averaged(Diagonal):
+    """Of a loss such as Huber's, which curves only near the target: its mean curvature over the usual errors."""
+
+    def __init__(self, loss: Loss, at: Derivatives) -> None:
+        output = at.output.detach()
+        errors = (output - at.target.reshape(output.shape))[at.gradient != 0].abs()
+        reach = errors.nanmedian().nan_to_num(1)
+        below, above = (Derivatives(loss, output + side * reach, at.target).gradient for side in (-1, 1))
+        used = above.abs() + below.abs() > 0
+        self.diagonal = used * ((above - below)[used].mean() / (2 * reach)).nan_to_num(0)
+        self.lowest = self.diagonal.min()
+
+
 class Softmax(Hessian):
     """Of a cross-entropy over ``dim``: ``share * (diag(p) - p p')``, where a term has that share of the loss."""
 
@@ -98,8 +114,8 @@ class Softmax(Hessian):
         return self.shares * self.p * (v - (self.p * v).sum(self.dim, keepdim=True))
 
     def root_times(self, v: Tensor) -> Tensor:
-        v = (self.shares * self.p).sqrt_().mul_(v)
-        return v.addcmul_(self.p, v.sum(self.dim, keepdim=True), value=-1)
+        v = (self.shares * self.p).sqrt_() * v
+        return v.addcmul(self.p, v.sum(self.dim, keepdim=True), value=-1)
 
 
 def _shares(loss: Loss, output: Tensor, target: Tensor, dim: int) -> Tensor:
@@ -133,7 +149,11 @@ class Blocks(Hessian):
         size = math.prod(self.shape[-len(dims) :])
         basis = torch.eye(size, dtype=at.gradient.dtype, device=at.gradient.device)
         count = at.gradient.numel() // size
-        blocks = torch.stack([self._rows(at.times(self._unrows(unit.expand(count, size)))) for unit in basis], -1)
+        columns = batched(
+            lambda unit: [self._rows(at.times(self._unrows(unit.expand(count, size))))],
+            basis.split(max(1, AT_ONCE // (count * size**2))),
+        )
+        blocks = columns[0].movedim(0, -1)
         # In float32, eigh fails to converge on blocks with many equal eigenvalues, such as Cox's loss has.
         values, vectors = torch.linalg.eigh(blocks.nan_to_num(0, 0, 0).cpu().double())
         self.root, self.lowest = (vectors * values.clamp(min=0).sqrt().unsqueeze(1)).to(blocks), values.min()

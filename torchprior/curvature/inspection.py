@@ -1,8 +1,9 @@
 """Runs a model for a measurement without leaving a trace on it or on any random state."""
 
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
@@ -43,3 +44,16 @@ def generator_on(device: torch.device, seed: int | None = None) -> torch.Generat
 
 def signs_like(like: Tensor, seed: int | None = None) -> Tensor:
     return torch.empty_like(like).random_(2, generator=generator_on(like.device, seed)).mul_(2).sub_(1)
+
+
+def batched(function: Callable[[Tensor], list[Tensor]], blocks: Iterable[Tensor]) -> list[Tensor]:
+    """Apply ``function`` to each row of each block, at once where torch can, and stack each of its results."""
+
+    def at_once(block: Tensor) -> list[Tensor]:
+        if len(block) > 1:
+            # Some backward passes cannot be batched. For others torch loops, and warns that it does.
+            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+                return torch.vmap(function)(block)
+        return [torch.stack(each) for each in zip(*map(function, block), strict=True)]
+
+    return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*map(at_once, blocks), strict=True)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from torchprior.curvature import budget, links, loaders, ranks
-from torchprior.curvature.batches import can_split, join
+from torchprior.curvature.batches import can_split, join, split
 from torchprior.curvature.inspection import inspecting
 from torchprior.curvature.likelihood import Counts, Likelihood, refuse_indefinite
 from torchprior.curvature.products import Curvature
@@ -47,22 +47,28 @@ class Objective:
         observations: The number of unmasked terms in the training set.
         mean_over: The field of :class:`Counts` that ``dataset_size`` counts.
         rows: The number of rows of output in this rank's data.
+        batch_count: The number of batches that they come in.
+        size: ``dataset_size``, or the loader's own count if that is None.
+        copies: How many times the loaders of all ranks together hold the training set.
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: Callable, loader: Iterable, forward: Callable | None, dataset_size: int
+        self, model: nn.Module, loss_fn: Callable, loader: Iterable, forward: Callable | None, dataset_size: int | None
     ) -> None:
         loaders.refuse_one_shot(loader)
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise TypeError(f"loss_fn must be a function of (output, target), such as nn.MSELoss(), got {loss_fn!r}.")
         self.model, self._loader, self._forward = _unwrapped(model), loader, forward or _inputs_and_targets
         self._link = links.NONE
+        if dataset_size is None and (ranks.count() > 1 or not loaders.length(loader)):
+            raise ValueError("The loader alone does not show the size of the data. Pass dataset_size= to attach.")
         with self.inspecting(0):
             batches = iter(loader)
-            read = self._read_first_batch(batches, loss_fn, dataset_size)
-            self._epoch = self._count(chain(read, batches), dataset_size)
-        self.observations, self.mean_over = self._check_size(dataset_size)
-        self.rows = self._epoch.counts.rows
+            read = self._read_first_batch(batches, loss_fn, dataset_size or 0)
+            self._epoch = self._count(chain(read, batches), dataset_size or 0)
+        self.size = dataset_size or round(self._candidates(self._epoch.counts)[0])
+        self.observations, self.mean_over, self.copies = self._check_size(self.size)
+        self.rows, self.batch_count = self._epoch.counts.rows, self._epoch.batches
 
     @property
     def params(self) -> list[Tensor]:
@@ -80,9 +86,24 @@ class Objective:
             raise TypeError("Each batch must give two tensors. Pass forward(model, batch) -> (output, target).")
         return self._link.undo(torch.atleast_1d(result[0])), torch.atleast_1d(result[1])
 
+    def batches(self, rows: int) -> Iterator:
+        """Read the data once, in batches of up to so many rows if their rows are independent."""
+        if self.chunk is None:
+            return iter(self._loader)
+        rows = min(rows, self.chunk)
+        return (piece for batch in join(self._loader, rows) for piece in split(batch, rows))
+
+    def backward_passes(self, rows: int) -> int:
+        """Return how many backward passes over so many rows may run as one."""
+        return max(2, int(budget.GRAPH_BYTES / (rows * self._bytes + sum(param.nbytes for param in self.params))))
+
     def total(self, value: Tensor) -> Tensor:
         """Add ``value`` up over all ranks."""
         return value if ranks.count() == 1 else ranks.total(value, next(self.model.parameters()).device)
+
+    def mean(self, value: Tensor) -> Tensor:
+        """Average ``value`` over all ranks, as when their copies of it may differ in the last bits."""
+        return self.total(value) / ranks.count()
 
     def totals(self, *values: float) -> list[float]:
         return self.total(torch.tensor(values, dtype=torch.float64, device="cpu")).tolist()
@@ -136,8 +157,8 @@ class Objective:
     def _candidates(self, counts: Counts) -> list[float]:
         return [getattr(counts, name) for name in self.likelihood.means_over]
 
-    def _check_size(self, dataset_size: int) -> tuple[float, str]:
-        """Raise unless the loader bears out ``dataset_size``. Return the number of observations, and what it counts."""
+    def _check_size(self, dataset_size: int) -> tuple[float, str, float]:
+        """Raise unless the loader bears out ``dataset_size``. Return ``observations``, ``mean_over`` and ``copies``."""
         epoch = self._epoch
         # drop_last loses up to a batch on each rank, and samplers that split the data pad it by up to one.
         inexact = loaders.drops_last(self._loader) or ranks.count() > 1
@@ -153,7 +174,7 @@ class Objective:
         for name, found in zip(self.likelihood.means_over, self._candidates(counts), strict=True):
             for copies in (1, ranks.count()):  # Each rank may read its own part of the data, or all of it.
                 if math.isclose(found, copies * dataset_size, rel_tol=1e-4, abs_tol=slack * found):
-                    return counts.unmasked * dataset_size / found, name
+                    return counts.unmasked * dataset_size / found, name, found / dataset_size
         raise _wrong_size(dataset_size, f"{self._candidates(counts)[0]:,.0f}")
 
     def plan(self, epochs: float) -> budget.Budget:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torchprior.curvature.batches import Forward
-from torchprior.curvature.inspection import signs_like
+from torchprior.curvature.inspection import batched, signs_like
 from torchprior.curvature.likelihood import Likelihood
 from torchprior.curvature.sample import Examples
+from torchprior.kernels.batch import widened
 
 
 class Jacobian:
@@ -25,6 +26,16 @@ class Jacobian:
     def transposed_times(self, cotangent: Tensor) -> Tensor:
         pairs = zip(self.params, self._back(cotangent), strict=True)
         return flat([torch.zeros_like(param) if grad is None else grad.to_dense() for param, grad in pairs])
+
+    def each_transposed(self, cotangents: Tensor) -> list[Tensor]:
+        """Return ``J' c`` for each of ``cotangents``: a tensor for each parameter, with that leading dimension."""
+
+        def back(cotangent: Tensor) -> list[Tensor]:
+            pairs = zip(self.params, self._back(cotangent), strict=True)
+            grads = (torch.zeros_like(param) if grad is None else grad for param, grad in pairs)
+            return [widened(grad.to_dense() if grad.is_sparse else grad) for grad in grads]  # vmap has no to_dense.
+
+        return batched(back, [cotangents])
 
     @cached_property
     def backward_graph(self) -> tuple[Tensor, Sequence[Tensor | None]]:

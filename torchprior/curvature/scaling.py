@@ -42,15 +42,22 @@ def is_linear(objective: Objective, batch: Any, directions: Mapping[Tensor, Tens
     """Say whether the output moves in a straight line as the directions are taken off the weights."""
 
     def output(step: float) -> Tensor:
-        with ExitStack() as undo:
-            for param, direction in directions.items():
-                undo.callback(setattr, param, "data", param.data)
-                param.data = param.data + step * direction.to(param.dtype)
+        with moved(directions, step):
             return widened(objective.forward(batch)[0]).clone()
 
     start, middle, end = output(-1), output(-0.5), output(0)
     bend, rise = objective.totals(*(float(change.square().sum()) for change in (end - 2 * middle + start, end - start)))
     return bend <= STRAIGHT**2 * rise
+
+
+@contextmanager
+def moved(directions: Mapping[Tensor, Tensor], step: float) -> Iterator[None]:
+    """Move each parameter along its direction for a while."""
+    with ExitStack() as undo:
+        for param, direction in directions.items():
+            undo.callback(setattr, param, "data", param.data)
+            param.data = param.data + step * direction.to(param.dtype)
+        yield
 
 
 @contextmanager

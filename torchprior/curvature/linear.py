@@ -1,0 +1,94 @@
+"""A model that is linear in its parameters, held as its Jacobian, so that many fits can be tried without running it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from torchprior.curvature import summed
+from torchprior.curvature.batches import join
+from torchprior.curvature.objective import Objective
+from torchprior.curvature.products import Jacobian
+from torchprior.kernels.batch import widened
+
+ROWS = 128  # in one backward pass. Its work grows with their square.
+
+
+class LinearModel:
+    """Its weights are flat, in float64 on the CPU, and count from where the parameters stand now."""
+
+    def __init__(self, objective: Objective, params: Sequence[Tensor]) -> None:
+        self.objective = objective
+        read = []
+        for batch in objective.batches(ROWS):
+            output, target = objective.forward(batch)
+            self.eps, jacobian, output = (
+                torch.finfo(output.dtype).eps,
+                Jacobian(output, params),
+                widened(output.detach()),
+            )
+            places = torch.arange(output.numel(), device=output.device)
+            units = ((places == some[:, None]).view(-1, *output.shape) for some in places.split(ROWS))
+            rows = torch.cat([torch.cat([g.flatten(1).cpu() for g in jacobian.each_transposed(u)], 1) for u in units])
+            read.append((output, target, rows.view(*output.shape, -1)))
+        joined = join(read, objective.chunk and int(objective.rows))
+        # Each piece has a row of its Jacobian for each weight.
+        self.pieces = [(output, target, rows.flatten(0, -2).T.contiguous().double()) for output, target, rows in joined]
+
+    def outputs(self, piece: int, weights: Tensor) -> Tensor:
+        output, _, jacobian = self.pieces[piece]
+        return (output.flatten().cpu() + weights @ jacobian).view(output.shape)
+
+
+class Expansion:
+    """The summed loss around ``weights``. ``rows`` and ``columns`` are places among the weights.
+
+    A likelihood's ``dispersion`` is at least 1, though a classifier that separates the data has ``measured`` less.
+    """
+
+    def __init__(self, model: LinearModel, weights: Tensor) -> None:
+        self._objective, self.weights = model.objective, weights
+        self._pieces = []
+        for index, (like, target, jacobian) in enumerate(model.pieces):
+            output = model.outputs(index, weights)
+            share = summed.Summed(self._objective, output.to(like), target)
+            if share.weight:
+                self._pieces.append((output, target, jacobian, share))
+        shares = [share for *_, share in self._pieces]
+        (self.loss,) = self._objective.totals(sum(share.loss for share in shares))
+        self.measured = summed.dispersion(self._objective, [share.moments for share in shares])
+        self.dispersion = self.measured if self._objective.likelihood.has_noise else max(self.measured, 1)
+        self.gradient = self._total([j @ _on_cpu(share.residuals[None])[0] for _, _, j, share in self._pieces])
+
+    def _total(self, values: list[Tensor]) -> Tensor:
+        return self._objective.total(sum(values[1:], values[0]))
+
+    def hessian(self, rows: Tensor | slice, columns: Tensor) -> Tensor:
+        return self._total([j[rows] @ _bent(share, j[columns]).T for _, _, j, share in self._pieces])
+
+    def diagonal(self) -> Tensor:
+        return self._total([_bent(share, j).mul_(j).sum(1) for _, _, j, share in self._pieces])
+
+    def seen_variance(self, columns: Tensor, directions: Tensor) -> Tensor:
+        """Return the gradient's variance as the residuals show it, summed over the rows of ``directions``."""
+        return self._total([s.seen_variance(_as_outputs(s, directions @ j[columns])) for _, _, j, s in self._pieces])
+
+    def losses(self, columns: Tensor, moves: Tensor) -> Tensor:
+        """Return the true loss after each row of ``moves``, or infinity where there is none."""
+        found, loss = [], self._objective.likelihood.loss
+        for output, target, jacobian, share in self._pieces:
+            outputs = _as_outputs(share, output.flatten() + moves @ jacobian[columns])
+            found.append(share.weight * torch.stack([loss(each, target) for each in outputs]).cpu().double())
+        return self._total(found).nan_to_num(torch.inf, torch.inf)
+
+
+def _as_outputs(share: summed.Summed, rows: Tensor) -> Tensor:
+    return rows.to(share.residuals).view(-1, *share.residuals.shape)
+
+
+def _on_cpu(outputs: Tensor) -> Tensor:
+    return outputs.flatten(1).cpu().double()
+
+
+def _bent(share: summed.Summed, rows: Tensor) -> Tensor:
+    return _on_cpu(share.times(_as_outputs(share, rows))) if len(rows) else rows

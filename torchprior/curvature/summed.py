@@ -1,0 +1,78 @@
+"""The summed loss of some rows around given outputs, and what noise in their targets does to its gradient."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torchprior.curvature.hessians import Averaged
+from torchprior.curvature.inspection import signs_like
+from torchprior.curvature.objective import Objective
+
+
+class Summed:
+    """These rows' share in the loss summed over the training set. The shares of all ranks add up to the whole.
+
+    Noise gives the gradient in the weights a covariance of ``dispersion * J' B J``, where the dispersion is the ratio
+    of the two ``moments``. It is 1 for a likelihood that is right, and twice the noise's variance for a squared error.
+
+    Attributes:
+        weight: The factor from the rows' mean loss to their share.
+        residuals: The share's gradient in the outputs.
+        moments: The shares in the sum of the squared residuals, and in the trace of ``B``. With ``centred`` the
+            first leaves out a mean error, which is no noise: a bias has yet to learn it.
+        has_own_noise: Each row's residuals show that row's noise. They do not if the loss ties rows together.
+    """
+
+    def __init__(self, objective: Objective, output: Tensor, target: Tensor, *, centred: bool = False) -> None:
+        likelihood, self._copies = objective.likelihood, objective.copies
+        at, self._hessian = likelihood.derivatives(output, target)
+        self.weight = getattr(likelihood.counts(at, self._hessian), objective.mean_over) / self._copies
+        if likelihood.has_noise and not likelihood.is_quadratic:
+            self._hessian = Averaged(likelihood.loss, at)
+        masked = not self.weight and output.isfinite().all()  # The loss is then a mean of nothing.
+        self.loss = 0.0 if masked else self.weight * float(at.value)
+        self.residuals = torch.zeros_like(at.gradient) if masked else self.weight * at.gradient
+        trace = self.weight * float(self._hessian.diagonal.sum())
+        squares = self.residuals.square().sum()
+        if centred and likelihood.has_noise and len(output) > 1:
+            squares = len(output) * self.residuals.var(0).sum()
+        self.moments = self._copies * float(squares), trace
+        self.has_own_noise = 0 not in likelihood.mixed
+
+    def times(self, vectors: Tensor) -> Tensor:
+        """Return ``B v`` for each of ``vectors``."""
+        return self.weight * torch.vmap(self._hessian.times)(vectors)
+
+    def assumed_noise(self, count: int, block: int) -> Iterator[Tensor]:
+        """Give blocks of ``count`` vectors in all, whose outer products add up to ``B`` on average."""
+        signs = signs_like(self.residuals) * math.sqrt(self.weight)
+        return map(torch.vmap(self._hessian.root_times), _dealt(signs, count, block))
+
+    def seen_noise(self, count: int, block: int) -> Iterator[Tensor]:
+        """Do the same for the outer products of each row's own residuals."""
+        signs = signs_like(self.residuals.view(len(self.residuals), -1)[:, 0]).view(_column(self.residuals))
+        return _dealt(signs * self.residuals * math.sqrt(self._copies), count, block)
+
+    def seen_variance(self, vectors: Tensor) -> Tensor:
+        """Return the gradient's variance as each row's own residuals show it, or 0, summed over ``vectors``."""
+        rows = (vectors * self.residuals).reshape(*vectors.shape[:2], -1).sum(2).cpu().double()
+        return self.has_own_noise * self._copies * rows.square().sum()
+
+
+def dispersion(objective: Objective, shares: Sequence[tuple[float, float]]) -> float:
+    """Return it from the ``moments`` of this rank's shares."""
+    squares, trace = objective.totals(sum(each[0] for each in shares), sum(each[1] for each in shares))
+    return squares / trace if trace else 0 * squares
+
+
+def _dealt(values: Tensor, count: int, block: int) -> Iterator[Tensor]:
+    """Deal the rows out to ``count`` vectors. With as many vectors as rows, nothing is left to chance."""
+    hands = torch.arange(len(values), device=values.device).remainder(count).view(_column(values))
+    for numbers in torch.arange(min(count, len(values)), device=values.device).split(block):
+        yield values * (hands == numbers.view(-1, *[1] * values.ndim))
+
+
+def _column(values: Tensor) -> tuple[int, ...]:
+    return len(values), *[1] * (values.ndim - 1)

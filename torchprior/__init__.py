@@ -11,6 +11,7 @@ from torchprior.priors.laplace import LaplacePrior
 from torchprior.structure.channels import Channels
 from torchprior.structure.shrinking import load_shrunk, shrink
 from torchprior.tuning.evidence import EvidenceTuner
+from torchprior.tuning.selection import SelectionTuner
 from torchprior.tuning.sparsity import SparsityTuner
 from torchprior.weight_decay import from_optimizer
 
@@ -26,6 +27,7 @@ __all__ = [
     "LaplacePrior",
     "Prior",
     "Priors",
+    "SelectionTuner",
     "SparsityTuner",
     "attach",
     "from_optimizer",

@@ -1,0 +1,80 @@
+"""The rule that takes the pulls on the candidates to their strengths, and in the end to a verdict.
+
+``progress`` runs from 0 to 1 at the verdict. The constants were chosen on generated problems, by exact recovery.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchprior.curvature.objective import Objective
+from torchprior.tuning.candidates import Candidates, Verdict
+from torchprior.tuning.pulls import Pulls, savings
+
+# A network must learn what an input is for before the input can prove itself, so the strengths start low.
+FIRST_SHARE, FULL_AT = 0.1, 0.7  # of the full strength, and the progress at which they have it
+FADED = 2.0  # A group has no strength left once its effect is this many times its threshold.
+# A model that fits the noise hides it. So the dispersion falls from that of a constant by no more than these factors,
+FALL, CROWDED_FALL = 1e-3, 0.03
+CROWDED = 0.5  # the second while the free weights are more than this share of the observations.
+LOUD = 25  # times the median effect, which random first weights on inputs in like units do not reach
+MOST_TRIED = 16  # groups that are really taken out at the verdict. Each costs a forward pass over the data.
+
+
+class Noise(NamedTuple):
+    """The dispersion that the tuner goes by, where it must be measured."""
+
+    last: float = 0.0
+    progress: float = 0.0
+
+    def after(self, pulls: Pulls, observations: float, progress: float) -> "Noise":
+        absorbed = min(float(pulls.freedom[pulls.effect > 0].sum()) / observations, CROWDED)
+        measured, least = pulls.dispersion / (1 - absorbed), pulls.unfitted * FALL**progress
+        if is_crowded(pulls, observations):
+            least = max(least, (self.last or pulls.unfitted) * CROWDED_FALL ** max(progress - self.progress, 0))
+        return Noise(min(max(measured, least), pulls.unfitted / (1 - absorbed)), progress)
+
+
+def is_crowded(pulls: Pulls, observations: float) -> bool:
+    return float(pulls.breadth[pulls.effect > 0].sum()) > CROWDED * observations
+
+
+def hushing(candidates: Candidates, pulls: Pulls) -> Tensor | None:
+    """Return a factor on each group's first weights, if some drown the rest, as an input in large units does.
+
+    A network would learn to cancel such an input out among its units, and then could not do without it.
+    """
+    is_untrained = pulls.slope.sum() > pulls.effect.sum() / 2  # Its loss would be lower with all of them at zero.
+    usual = pulls.effect.median()
+    is_loud = (pulls.effect > LOUD * usual) & ~candidates.exempt
+    return torch.where(is_loud, usual / pulls.effect, 1).sqrt() if is_untrained and usual and is_loud.any() else None
+
+
+def strengths(candidates: Candidates, pulls: Pulls, dispersion: float, progress: float) -> Tensor:
+    """Return for each group the pull that noise seldom reaches, faded as the group proves itself."""
+    noise = (dispersion * pulls.trace * candidates.limits(pulls.freedom) / pulls.freedom).sqrt()
+    # An effect that does not lower the loss, as that of random first weights, proves nothing.
+    chi_square = torch.fmin(pulls.effect, _without(pulls))
+    proof = (chi_square / dispersion / candidates.limits(pulls.breadth)).nan_to_num(0).sqrt()
+    share = FIRST_SHARE ** max(1 - progress / FULL_AT, 0)
+    return share * noise * (1 - proof / FADED).clamp(min=0) * ~candidates.exempt
+
+
+def judge(objective: Objective, candidates: Candidates, pulls: Pulls, dispersion: float) -> Verdict:
+    """Keep the groups on which the data would pull hard enough if they were at zero."""
+    chi_square = torch.where(pulls.effect > 0, _without(pulls), pulls.chi_square(candidates, pulls.gradient))
+    limits = candidates.limits(pulls.breadth)
+    worth = objective.mean((chi_square / pulls.excess / dispersion / limits).nan_to_num(0))
+    # That is by the model's slopes, which a wiggle through the noise makes steep. So the weakest must also show it.
+    passed = ((worth > 1) & (pulls.effect > 0) & ~candidates.exempt).nonzero().flatten()
+    if len(weakest := passed[worth[passed].argsort(stable=True)[:MOST_TRIED]]):
+        shown = savings(objective, candidates, weakest).to(worth) / (pulls.excess * dispersion * limits)[weakest]
+        worth[weakest] = objective.mean(torch.fmin(worth[weakest], shown.clamp(min=0)))
+    thresholds = (limits / pulls.breadth).sqrt()
+    return Verdict((worth > 1) | candidates.exempt, worth.sqrt() * thresholds, thresholds)
+
+
+def _without(pulls: Pulls) -> Tensor:
+    """Return the squared pull along each group's weights if they were zero, over the curvature there."""
+    return (pulls.effect - pulls.slope).clamp(min=0).square() / pulls.effect

@@ -1,0 +1,52 @@
+"""The signs that ``SelectionTuner``'s choice, or the weights that it ends with, cannot be trusted."""
+
+import torch
+from torch import Tensor
+
+from torchprior.tuning import annealing
+from torchprior.tuning.candidates import Candidates
+from torchprior.tuning.pulls import Pulls
+
+EXACT_FIT = 0.1  # of the assumed dispersion. A model that leaves less has learned the targets by heart.
+STRAGGLERS, FEWEST_STRAGGLERS = 0.5, 3  # Of the rejected groups, minibatches keep fewer than this share off zero.
+MARGIN = 2.0  # A chi-square at the end must be this many times its limit, since the fit has moved after the verdict.
+CLOSE = 0.01  # A weight that is within this share of its best value has converged, however small the noise.
+
+FITS_NOISE = (
+    "the model can fit the noise, so useless inputs may have been kept. Use more data, a smaller model, or a "
+    "GaussianPrior on its other weights"
+)
+TOO_SLOW = (
+    "the search had not converged, and useful inputs may have been dropped: most rejected weights were still off zero. "
+    "Train for longer, or change the learning rate"
+)
+NOT_CONVERGED = (
+    "the fit has not converged: the data still pull on the kept weights. Train for longer, let the learning rate "
+    "decay, and bring the inputs to like units"
+)
+MISSED = "the data pull hard on an input that was dropped. Train for longer, so that the search can converge"
+AT_VERDICT = FITS_NOISE, TOO_SLOW  # More training can settle the others, but not these.
+
+
+def at_verdict(pulls: Pulls, kept: Tensor, dispersion: float, observations: float) -> list[str]:
+    stragglers = int((pulls.effect[~kept] > 0).sum())
+    fits_noise = pulls.dispersion < EXACT_FIT * dispersion or annealing.is_crowded(pulls, observations)
+    signs = {
+        FITS_NOISE: fits_noise and bool(kept.any()),
+        TOO_SLOW: stragglers > max(STRAGGLERS * int((~kept).sum()), FEWEST_STRAGGLERS),
+    }
+    return [doubt for doubt, is_seen in signs.items() if is_seen]
+
+
+def at_end(candidates: Candidates, pulls: Pulls, kept: Tensor, dispersion: float, of_priors: list[Tensor]) -> list[str]:
+    """``of_priors`` is the gradient of the smooth priors, which balances the data's in a fit that has converged."""
+    if not pulls.is_finite():
+        return [NOT_CONVERGED]
+    kept = kept.to(pulls.trace.device)
+    chi_square = pulls.chi_square(candidates, list(map(torch.add, pulls.gradient, of_priors)))
+    # A poor fit inflates the noise that is seen now. That excuses a pull on a dropped input, but not on a kept one.
+    noise = torch.where(kept, dispersion, max(dispersion, pulls.dispersion) * pulls.excess)
+    is_pulled = chi_square > MARGIN * noise * candidates.limits(pulls.breadth)
+    is_pulled &= chi_square > CLOSE**2 * torch.where(kept, pulls.effect, pulls.effect.max())
+    signs = {NOT_CONVERGED: (is_pulled & kept).any(), MISSED: (is_pulled & ~kept).any()}
+    return [doubt for doubt, is_seen in signs.items() if is_seen]

@@ -1,0 +1,149 @@
+"""Measures how hard the data pull on each candidate, and how hard their noise alone would. It suits any model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchprior.curvature import scaling, summed
+from torchprior.curvature.objective import Objective
+from torchprior.curvature.products import Jacobian
+from torchprior.tuning.candidates import Candidates
+
+ROWS = 256  # in one backward pass. Larger pieces need more draws each, and smaller ones more passes.
+CONSTANT = 1e-6  # An input that varies by less than this share of its square only repeats the bias.
+MOST_EXCESS = 4.0  # of the seen noise's variance over the assumed. More comes from the effect of a rare input itself.
+
+
+class Pulls(NamedTuple):
+    """Of the summed loss, with a value for each candidate. ``H`` is the Gauss-Newton matrix in its weights ``w``."""
+
+    gradient: list[Tensor]  # for each term
+    trace: Tensor  # of H
+    freedom: Tensor  # the number of directions that share it, and so the noise in the gradient
+    breadth: Tensor  # the number of weights that share it, each of which a fit can use on the noise
+    effect: Tensor  # w' H w
+    slope: Tensor  # w' gradient
+    excess: Tensor  # of its own noise over the usual, as when its inputs are large where the errors are
+    dispersion: float
+    unfitted: float  # the same if all outputs were equal, for a loss with a level of noise
+
+    def chi_square(self, candidates: Candidates, gradient: Sequence[Tensor]) -> Tensor:
+        """Return a gradient's squared size, which noise would make ``dispersion * freedom`` on average."""
+        return (candidates.sums(each.square() for each in gradient) / self.trace * self.freedom).nan_to_num(0, 0)
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.dispersion + float(self.trace.sum() + self.slope.sum()))
+
+
+def measure(objective: Objective, candidates: Candidates, draws: int, *, with_excess: bool) -> Pulls:
+    """Read the data once. Only a few draws are held at a time, and their squares are added up."""
+    distances = [term.distance() for term in candidates.terms]
+    centring = _Centring(objective.model, [term.param for term in candidates.terms])
+    gradient = [torch.zeros_like(param, dtype=distances[0].dtype) for param in centring.params]
+    squares, seen = ([torch.zeros_like(each) for each in distances] for _ in range(2))
+    effect, overlap = (torch.zeros_like(candidates.sizes, dtype=distances[0].dtype) for _ in range(2))
+    moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
+    for batch in objective.batches(ROWS):
+        output, target = objective.forward(batch)
+        share, jacobian = summed.Summed(objective, output, target, centred=True), Jacobian(output, centring.params)
+        moments.append(share.moments)
+        if objective.likelihood.has_noise:
+            unfitted.append(summed.Summed(objective, output.mean(0).expand_as(output), target, centred=True).moments)
+        _add(gradient, (each[0] for each in jacobian.each_transposed(share.residuals[None])))
+        count, block = max(2, math.ceil(draws * len(output) / objective.rows)), objective.backward_passes(len(output))
+        for noise in share.assumed_noise(count, block):
+            pulls = centring.centred(centring.learn(jacobian.each_transposed(noise)))
+            _add(squares, (each.square().sum(0) for each in pulls))
+            effect += candidates.sums(map(torch.mul, pulls, distances)).square().sum(0)
+            overlap += candidates.sums(each[1:] * each[:-1] for each in pulls).square().sum(0)
+            drawn, pairs = drawn + len(noise), pairs + len(noise) - 1
+        for noise in share.seen_noise(count, block) if with_excess and share.has_own_noise else ():
+            _add(seen, (each.square().sum(0) for each in centring.centred(jacobian.each_transposed(noise))))
+    gradient, squares = ([objective.total(each) for each in tensors] for tensors in (gradient, squares))
+    gradient = [each[0] for each in centring.centred([each[None] for each in gradient], objective)]
+    trace, (drawn, pairs) = candidates.sums(squares), objective.totals(drawn, pairs)
+    freedom = trace.square() / (objective.total(overlap) * drawn**2 / max(pairs, 1))  # trace(H)**2 / trace(H @ H)
+    breadth = (trace.square() / candidates.sums(each.square() for each in squares)).nan_to_num(1, 1).clamp(min=1)
+    dispersion = summed.dispersion(objective, moments)
+    excess = objective.total(candidates.sums(seen)) / trace / dispersion
+    return Pulls(
+        gradient=gradient,
+        trace=trace,
+        freedom=torch.fmin(freedom, breadth).clamp(min=1),
+        breadth=breadth,
+        effect=objective.total(effect),
+        slope=candidates.sums(map(torch.mul, gradient, distances)),
+        excess=excess.nan_to_num(1).clamp(1, MOST_EXCESS),
+        dispersion=dispersion,
+        unfitted=summed.dispersion(objective, unfitted),
+    )
+
+
+@torch.no_grad()
+def savings(objective: Objective, candidates: Candidates, groups: Tensor) -> Tensor:
+    """Return twice the rise in the loss when each of these groups is put at zero."""
+    numbers = candidates.spread(torch.arange(len(candidates.sizes), device=groups.device), -1)
+    trials = [len(candidates.sizes), *groups.tolist()]  # The first takes out nothing.
+    sums = torch.zeros(len(trials), 3, dtype=torch.float64, device="cpu")
+    for batch in objective.batches(int(objective.rows)):
+        for row, group in zip(sums, trials, strict=True):
+            directions: dict[Tensor, Tensor] = {
+                term.param: term.distance() * (own == group)
+                for term, own in zip(candidates.terms, numbers, strict=True)
+            }
+            with scaling.moved(directions, -1):
+                share = summed.Summed(objective, *objective.forward(batch), centred=True)
+            row += row.new_tensor([share.loss, *share.moments])
+    loss, squares, trace = objective.total(sums).T
+    # The dispersion leaves out a mean error, which a bias would take up.
+    deviances = objective.observations * squares / trace if objective.likelihood.has_noise else 2 * loss
+    return (deviances[1:] - deviances[0]).float()
+
+
+def _add(totals: Sequence[Tensor], values: Iterable[Tensor]) -> None:
+    for total, value in zip(totals, values, strict=True):
+        total += value
+
+
+class _Centring:
+    """Takes out of a layer's gradient what its bias could make up for, as centring its inputs would.
+
+    ``params`` are the weights and then those biases. Gradients have a leading dimension.
+    """
+
+    def __init__(self, model: nn.Module, weights: list[Tensor]) -> None:
+        places = {param: place for place, param in enumerate(weights)}
+        self._weights, self.params = len(weights), list(weights)
+        self._biases: dict[int, int] = {}  # by the places of their weights
+        for module in model.modules():
+            weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+            if weight is None or bias is None or weight not in places or bias in places:
+                continue
+            if bias.requires_grad and weight.ndim > 1 and bias.shape == weight.shape[:1]:
+                self._biases[places[weight]] = len(self.params)
+                self.params.append(bias)
+        self._sums: dict[int, Tensor] = {}  # over draws and units, of weight * bias, bias**2 and weight**2
+
+    def _bias(self, gradients: Sequence[Tensor], place: int) -> Tensor:
+        return gradients[self._biases[place]].view(*gradients[place].shape[:2], *[1] * (gradients[place].ndim - 2))
+
+    def learn(self, draws: list[Tensor]) -> list[Tensor]:
+        for place in self._biases:
+            weight, bias = draws[place], self._bias(draws, place)
+            sums = torch.broadcast_tensors(
+                *((a * b).sum((0, 1)) for a, b in [(weight, bias), (bias, bias), (weight, weight)])
+            )
+            self._sums[place] = self._sums.get(place, 0) + torch.stack(sums)
+        return draws
+
+    def centred(self, gradients: list[Tensor], over_ranks: Objective | None = None) -> list[Tensor]:
+        found = gradients[: self._weights]
+        for place, sums in self._sums.items():
+            product, bias_square, square = over_ranks.total(sums) if over_ranks else sums
+            means = (product / bias_square).nan_to_num(0, 0, 0)
+            varies = square - means * product > CONSTANT * square
+            found[place] = (found[place] - means * self._bias(gradients, place)) * varies
+        return found

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
@@ -23,7 +22,6 @@ from torchprior.priors.values import broadcasts, copied, outlasting
 
 MOST_DENSE = 1024  # weights. With more, the product with a dense matrix would outweigh the rest of a step.
 MOST_DENSE_IN_ONE_LAYER = 2048  # There the matrix is the whole truth, so it may take 48 MB with its float32 copy.
-DRIFT = 1e-4  # the relative difference in the size of the weights at which ranks hold different models
 
 
 @outlasting()
@@ -47,6 +45,7 @@ def posterior(
         forward: ``forward(model, batch) -> (output, target)``, for batches other than ``(input, target)``.
 
     Example:
+        >>> import torch
         >>> from torchprior import GaussianPrior, attach
         >>> model = nn.Linear(1, 1, bias=False)
         >>> priors = attach(model, GaussianPrior(scale=1.0), dataset_size=99, mse_noise=1.0)
@@ -59,19 +58,20 @@ def posterior(
     params, shares = _covered(terms)
     with _trainable(params.values()):
         objective = Objective(terms.model, loss_fn, loader, forward, terms.dataset_size)
-        _refuse_misfits(terms, objective, params.values())
+        _refuse_wrong_noise(terms, objective)
+        objective.refuse_unlike_ranks(params.values(), "posterior")
         of_priors = ridges.precisions(terms, params.values())
         found = {name: {"loc": param.detach().clone(), "ridge": of_priors[param]} for name, param in params.items()}
-        matrix = None
+        matrix, tempering = None, 0
         with objective.inspecting(0):
             if _stays_dense(params, shares):
                 matrix = _dense(objective, loader, params, shares, terms.unit)
             else:
-                for name, sides in _kronecker(objective, loader, params, shares, terms.unit).items():
-                    found[name] |= sides
+                sides, tempering = _kronecker(objective, loader, params, shares, terms.unit)
+                found = {name: own | sides[name] for name, own in found.items()}
     if not _is_finite([found, matrix]):
         raise ValueError("The weights or the loss's curvature are not finite. Look for NaN in them and in the data.")
-    return Posterior(found, matrix, tempered=matrix is None and objective.likelihood.is_classifier)
+    return Posterior(found, matrix, tempering)
 
 
 def _covered(terms: Terms) -> tuple[dict[str, Tensor], dict[str, Share]]:
@@ -104,7 +104,7 @@ def _trainable(params: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
-def _refuse_misfits(terms: Terms, objective: Objective, params: Iterable[Tensor]) -> None:
+def _refuse_wrong_noise(terms: Terms, objective: Objective) -> None:
     if objective.likelihood.has_noise and terms.mse_noise is None:
         raise ValueError(
             "loss_fn measures an error, and how well that fixes a weight depends on the noise in the targets. Pass "
@@ -112,10 +112,6 @@ def _refuse_misfits(terms: Terms, objective: Objective, params: Iterable[Tensor]
         )
     if terms.mse_noise is not None and not objective.likelihood.has_noise:
         raise ValueError("mse_noise declares that the loss is a squared error, and it is not. Leave mse_noise out.")
-    size = sum(float(param.detach().abs().sum(dtype=torch.float32)) for param in params)
-    total, count = objective.totals(size, 1)
-    if objective.totals(abs(size - total / count) > DRIFT * size)[0]:
-        raise RuntimeError("The ranks hold different weights. posterior needs copies of one model, as in DDP.")
 
 
 def _stays_dense(params: Mapping[str, Tensor], shares: Mapping[str, Share]) -> bool:
@@ -137,8 +133,12 @@ def _dense(
 
 def _kronecker(
     objective: Objective, loader: Iterable, params: Mapping[str, Tensor], shares: Mapping[str, Share], unit: float
-) -> dict[str, dict[str, Tensor]]:
-    """Return factors that are summed over the tasks. The left one has a trace of 1, and the right one all the rest."""
+) -> tuple[dict[str, dict[str, Tensor]], int]:
+    """Return factors that are summed over the tasks, each left one with a trace of 1, and their tempering.
+
+    Factors see each layer alone. If ``n`` layers share a change of the outputs evenly, each is charged for ``1 / n**2``
+    of it, and all together for ``1 / n``. So a classifier's count once for each matrix that the task uses.
+    """
     earlier = {name: share.prior._parameters[share.name] for name, share in shares.items()}
     sums = {}
     for (name, param), widths in zip(params.items(), factors.affordable_widths(list(params.values())), strict=True):
@@ -146,6 +146,7 @@ def _kronecker(
             widths = earlier[name]["left"].shape[1], earlier[name]["right"].shape[1]
         sums[param] = factors.Factors(param, widths)
     factors.kronecker(objective, loader, sums)
+    layers = sum(param.ndim > 1 and bool(own.left.any()) for param, own in sums.items())
     found = {}
     for name, own in zip(params, sums.values(), strict=True):
         own.left /= unit
@@ -158,13 +159,13 @@ def _kronecker(
             for probe in (vectors * values.sqrt()).T:
                 own.add(probe)
         found[name] = {"left": (own.left / blocks.diagonal(own.left).sum()).nan_to_num(0), "right": own.right}
-    return found
+    return found, max(layers, 1) if objective.likelihood.is_classifier else 0
 
 
 @outlasting()
 def load_posterior(state: Mapping[str, Any]) -> Posterior:
     """Return the posterior whose ``state_dict()`` this is. It may attach to a model on any device, in any dtype."""
-    check_format(state, "Posterior", FORMAT, ("parameters", "matrix", "tempered"))
+    check_format(state, "Posterior", FORMAT, ("parameters", "matrix", "tempering"))
     matrix, keys = state["matrix"], ("loc", "ridge") + ("left", "right") * (state["matrix"] is None)
     for name, own in state["parameters"].items():
         if not (all(isinstance(own.get(key), Tensor) for key in keys) and _fits(own)):
@@ -178,7 +179,7 @@ def load_posterior(state: Mapping[str, Any]) -> Posterior:
         )
     if not _is_finite([parameters, matrix]):
         raise ValueError("This state is damaged: it holds values that are not finite.")
-    return Posterior(parameters, None if matrix is None else copied(matrix).cpu(), bool(state["tempered"]))
+    return Posterior(parameters, None if matrix is None else copied(matrix).cpu(), int(state["tempering"]))
 
 
 def _fits(own: Mapping[str, Tensor]) -> bool:

@@ -28,7 +28,7 @@ from torchprior import (
 )
 from torchprior.curvature import factors
 from torchprior.curvature.hessians import VOCABULARY, Softmax, _plain_shares, _shares
-from torchprior.priors.posterior import SPREAD, WEIGHT
+from torchprior.priors.posterior import SPREAD
 
 X, Y = (torch.cat(column) for column in zip(*DATA, strict=True))
 
@@ -185,15 +185,17 @@ def test_the_shortcut_for_a_vocabulary_gives_the_same_shares(options, size):
     assert (_plain_shares(*arguments) is not None) == (size > 0 and not options)
 
 
-def test_only_a_classifiers_penalty_is_tempered():
-    model, x, y = nn.Linear(4, 3, bias=False).double(), torch.randn(64, 4).double(), torch.randint(3, (64,))
+def test_a_classifiers_penalty_counts_once_per_layer_in_use_but_not_its_errors():
+    model = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Linear(3, 3)).double()
+    model.unused, x, y = nn.Parameter(torch.ones(2, 2)), torch.randn(64, 4).double(), torch.randint(3, (64,))
     with in_form("Kronecker"):
         found = posterior(attach(model, GaussianPrior(0.5), dataset_size=64), F.cross_entropy, [(x, y)])
-    own, ridge = found.state_dict()["parameters"]["weight"], 4 * torch.eye(12)
+    own, ridge = found.state_dict()["parameters"]["0.weight"], 4 * torch.eye(12)
     left, right = own["left"][0], own["right"][0]
-    torch.testing.assert_close(stddevs(found), (torch.kron(left, right) + ridge).inverse().diag().sqrt())
+    untempered = (torch.kron(left, right) + ridge).inverse().diag().sqrt()
+    torch.testing.assert_close(found.stddev()["0.weight"].flatten(), untempered)
     spread = (1 - SPREAD) * left + SPREAD * torch.eye(3) / 3
-    torch.testing.assert_close(precision(model, found), WEIGHT * torch.kron(spread, right) + ridge)
+    torch.testing.assert_close(precision(model, found)[4:16, 4:16], 2 * torch.kron(spread, right) + ridge)
 
 
 @pytest.mark.parametrize("form", FORMS)

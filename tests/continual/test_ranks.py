@@ -1,7 +1,5 @@
 """A posterior on two gloo ranks on loopback. Each runs this file as a script."""
 
-import os
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -15,20 +13,14 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.continual.cases import DATA, FORMS, attached, error, in_form, learned, precision
+from tests.loops.launch import two_ranks
 from tests.problems import assert_same_weights, mlp, train
 from torchprior import GaussianPrior, posterior
 
 
 @pytest.mark.xdist_group("ranks")
 def test_on_two_ranks(tmp_path, pytestconfig):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.continual.test_ranks"]
-    ranks = [subprocess.Popen([*command, rank, tmp_path], env=environment, cwd=pytestconfig.rootpath) for rank in "01"]
-    try:
-        assert [process.wait(timeout=200) for process in ranks] == [0, 0]
-    finally:
-        for process in ranks:
-            process.kill()
+    assert two_ranks("tests.continual.test_ranks", tmp_path, pytestconfig.rootpath) == [0, 0]
 
 
 def agrees_with_one_process(form, alone, rank):

@@ -18,9 +18,7 @@ from torchprior.priors.precision import Precision, matrix_shape
 from torchprior.priors.values import Value, copied, did_you_mean, distance, outlasting
 
 FORMAT = 1  # of the saved state
-# A classifier's Kronecker factors are tempered in two ways, both chosen on sequences of Fashion-MNIST tasks.
-WEIGHT = 3.0  # Its loss grows faster, away from the fit, than the curvature there says.
-SPREAD = 0.1  # This share is spread over all of a layer's units: an idle one has no curvature, but harms if it wakes.
+SPREAD = 0.1  # of a tempered factor goes evenly to all units: an idle one has no curvature, but does harm if it wakes.
 SPARE_SUBSETS = 8  # of a dense matrix that are kept, as for the heads of a model that take turns
 
 
@@ -37,19 +35,19 @@ class Posterior(BuiltinPrior):
     # By name: "loc", the diagonal "ridge" from the priors, and without a matrix the data's "left" and "right" factors.
     _parameters: dict[str, dict[str, Tensor]]
     _matrix: Tensor | None  # the data's precision over all the parameters in turn
-    _tempered: bool
+    _tempering: int  # how many times the factors count in the penalty, or 0 to leave them as they are
     _checksum: int
 
-    def __init__(self, parameters: dict[str, dict[str, Tensor]], matrix: Tensor | None, tempered: bool) -> None:
+    def __init__(self, parameters: dict[str, dict[str, Tensor]], matrix: Tensor | None, tempering: int) -> None:
         checksum = 0
         for tensor in [own[key] for own in parameters.values() for key in sorted(own)] + [matrix]:
             if tensor is not None:
                 checksum = zlib.crc32(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data, checksum)
-        vars(self).update(_parameters=parameters, _matrix=matrix, _tempered=tempered, _checksum=checksum)
+        vars(self).update(_parameters=parameters, _matrix=matrix, _tempering=tempering, _checksum=checksum)
         object.__setattr__(self, "_placed", {})
 
     def __reduce__(self) -> tuple:
-        return Posterior, (self._parameters, self._matrix, self._tempered)
+        return Posterior, (self._parameters, self._matrix, self._tempering)
 
     def __repr__(self) -> str:
         form = "Kronecker" if self._matrix is None else "dense"
@@ -67,7 +65,7 @@ class Posterior(BuiltinPrior):
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy as plain data, for :func:`load_posterior`. It loads with ``weights_only=True``."""
-        state = {"parameters": self._parameters, "matrix": self._matrix, "tempered": self._tempered}
+        state = {"parameters": self._parameters, "matrix": self._matrix, "tempering": self._tempering}
         return {"kind": "Posterior", "format": FORMAT, **pytree.tree_map(copied, state)}
 
     def _part(self, names: Sequence[str], unit: float | None) -> Part:
@@ -92,7 +90,7 @@ class Posterior(BuiltinPrior):
         index = positions({name: own["loc"] for name, own in self._parameters.items()}, names)
         return self._matrix[index][:, index]
 
-    def _precision(self, names: Sequence[str], tempered: bool = False) -> Precision:
+    def _precision(self, names: Sequence[str], tempering: int = 0) -> Precision:
         """Return the precision of one parameter, or in the dense form of any, with the others held at ``loc``."""
         members = [self._parameters[name] for name in names]
         if self._matrix is not None:
@@ -101,9 +99,9 @@ class Posterior(BuiltinPrior):
             return Precision((len(matrix), 1), matrix[None], matrix.new_ones(1, 1, 1), matrix.new_zeros(()))
         loc, left, right, ridge = (members[0][key] for key in ("loc", "left", "right", "ridge"))
         shape = matrix_shape(loc.shape)
-        if tempered and loc.numel():
+        if tempering and loc.numel():
             even = blocks.split(left.new_full((shape[0], 1), 1 / shape[0]), left.shape[1]).squeeze(2).diag_embed()
-            left = WEIGHT * left.lerp(even, SPREAD)  # Both have a trace of 1.
+            left = tempering * left.lerp(even, SPREAD)  # Both have a trace of 1.
         return Precision(shape, left, right, ridge.expand(loc.shape).reshape(shape) if ridge.ndim else ridge)
 
 
@@ -148,7 +146,7 @@ class Share(Smooth):
     def curvature(self) -> Value:
         """Return the diagonal of the penalty's Hessian."""
         assert isinstance(self.loc, Tensor)
-        precision = self.prior._precision([self.name], self.prior._tempered)
+        precision = self.prior._precision([self.name], self.prior._tempering)
         diagonal = precision.diagonal().reshape(self.loc.shape)
         return self.strength * diagonal.to(self.loc.device, wide_dtype(self.loc.dtype))
 
@@ -191,7 +189,7 @@ class Share(Smooth):
         return f"Posterior#{self.prior._checksum:08x}"
 
 
-def precision_of(parts: Sequence[Share], like: Tensor) -> Precision:
+def precision_of(parts: Sequence[Any], like: Tensor) -> Precision:
     """Return the precision that acts on linked ``parts``, where and as the weights ``like`` need it."""
     prior, names, dtype = parts[0].prior, tuple(part.name for part in parts), wide_dtype(like.dtype)
     found = prior._placed.get(names)
@@ -199,7 +197,7 @@ def precision_of(parts: Sequence[Share], like: Tensor) -> Precision:
         if prior._matrix is not None and len(prior._placed) > SPARE_SUBSETS:
             prior._placed.clear()
         with outlasting():
-            found = prior._placed[names] = prior._precision(names, prior._tempered).to(like.device, dtype)
+            found = prior._placed[names] = prior._precision(names, prior._tempering).to(like.device, dtype)
     return found
 
 

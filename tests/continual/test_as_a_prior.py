@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import runpy
+import warnings
 from functools import cache
 
 import pytest
@@ -158,6 +160,24 @@ def test_sgd_finds_the_optimum_under_a_stiff_posterior(form, options, frozen_bia
 
 
 @each_form
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, 2), ({"momentum": 0.5}, 3), ({"momentum": 0.5, "nesterov": True}, 1.5)]
+)
+@pytest.mark.parametrize("share", [0.9, 1.1])
+def test_penalty_warns_just_where_sgd_diverges(form, options, limit, share):
+    model = mlp(seed=1)
+    rate = share * limit / (UNIT * torch.linalg.eigvalsh(matrix(form))[-1].item())
+    priors, optimizer = attached(model, made(form)), optim.SGD(model.parameters(), rate, **options)
+    start = priors.penalty()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(40):
+            optimizer.zero_grad()
+            priors.penalty().backward()
+            optimizer.step()
+    assert any("too stiff" in str(each.message) for each in caught) == (priors.penalty() > start) == (share > 1)
+
+
+@each_form
 def test_beside_a_laplace_prior_it_reaches_the_zeros_of_the_optimum(form):
     model, (x, y) = nn.Linear(6, 3).double(), batches(1, 64)[0]
     prior = learned(form, model=model)
@@ -267,3 +287,8 @@ def test_refusals(form):
     longer.requires_grad_()
     with pytest.raises(ValueError, match="does not know it"):
         priors.penalty()
+
+
+def test_the_example_remembers(pytestconfig):
+    found = runpy.run_path(str(pytestconfig.rootpath / "scripts" / "continual.py"))
+    assert found["remembering"] > 2 * found["forgetful"]

@@ -6,18 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchprior.core import stiffness
 from torchprior.core.plan import Plan
 from torchprior.core.term import Term, linked
 from torchprior.core.terms import Terms
 from torchprior.kernels.batch import Early
 from torchprior.model import sharding
 from torchprior.priors.parts import Part
+from torchprior.priors.posterior import Share
 
 
 class Penalty:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
         self._plan: Plan | None = None
+        self._has_posterior = False
 
     def __call__(self) -> Tensor:
         terms, plan = self._terms, self._plan
@@ -27,14 +30,17 @@ class Penalty:
         if plan is None or not plan.is_current():
             terms.live()  # This refuses lazy parameters, which a plan would skip.
             plan = self._plan = Plan(terms, terms, stepping=False)
+            self._has_posterior = any(isinstance(part, Share) for term in terms for part in term.parts)
         weights = plan.weights()
         inputs = [weights[row] for job in plan.jobs for row in job.rows]
         total = (
             _Node.apply(plan, terms.multiplier, {} if torch.is_grad_enabled() else None, *inputs) if inputs else None
         )
-        if total is not None and not plan.plain:
-            return total
-        return self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
+        if total is None or plan.plain:
+            total = self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
+        if self._has_posterior and total.requires_grad:
+            stiffness.watch(terms, total)
+        return total
 
     def _plus(self, total: Tensor | None, pairs: Sequence[tuple[Term, Part]]) -> Tensor:
         multiplier = self._terms.traced_multiplier if torch.compiler.is_compiling() else self._terms.multiplier

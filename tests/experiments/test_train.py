@@ -38,8 +38,12 @@ def test_shipped_configs_learn(cli, configs, name):
     }
     final = metrics(folder)["final"]
     assert final["test_accuracy"] > 0.92 if "test_accuracy" in final else final["test_loss"] < 0.8
-    assert (final["sparsity"] > 0.1) == any(word in name for word in ("laplace", "elastic", "sparsity", "shrink"))
-    assert bool(metrics(folder)["tuner"]) == (name in ("mlp-sparsity", "mlp-shrink", "mlp-evidence", "line"))
+    assert (final["sparsity"] > 0.1) == any(
+        word in name for word in ("laplace", "elastic", "sparsity", "shrink", "selection")
+    )
+    assert bool(metrics(folder)["tuner"]) == (
+        name in ("mlp-sparsity", "mlp-shrink", "mlp-evidence", "line", "line-selection")
+    )
 
 
 def test_the_saved_lasso_is_scikit_learns(cli, configs):
@@ -78,6 +82,19 @@ def test_the_shrunk_mlp_loads_and_has_a_tenth_of_the_multiplications(cli, config
 )
 def test_a_shrinking_config_that_cannot_work_says_why(cli, configs, setting, message):
     cli("train", configs / "mlp-shrink.toml", "--set", setting, fails=message)
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_the_selected_inputs_are_named(cli, configs, model):
+    network = [
+        "priors.kind=group-laplace",
+        "priors.dim=1",
+        "priors.on=0.weight",
+        "model.hidden=[8]",
+        "data.train_size=300",
+    ]
+    settings = [f"--set={each}" for each in [f"model.kind={model}", *network * (model == "mlp")]]
+    assert "Selected inputs: x3, x7, x14\n" in cli("train", configs / "line-selection.toml", *settings)
 
 
 def test_coefficients_are_named_and_in_the_datas_own_units(cli, configs):
@@ -138,7 +155,7 @@ def interrupt(patch, owner, name, call):
     patch.setattr(owner, name, wrapper)
 
 
-@pytest.mark.parametrize("name", ["mlp-sparsity", "mlp-shrink", "mlp-evidence", "mlp-group-laplace"])
+@pytest.mark.parametrize("name", ["mlp-sparsity", "mlp-shrink", "mlp-evidence", "mlp-group-laplace", "line-selection"])
 @pytest.mark.parametrize("during", [(Run, "evaluate", 1), (Run, "evaluate", 5), (torch, "save", 7)])
 def test_resuming_after_ctrl_c_is_bit_for_bit(cli, configs, monkeypatch, name, during):
     command = "train", configs / f"{name}.toml", "--set", "training.epochs=10"

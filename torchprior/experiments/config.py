@@ -61,9 +61,10 @@ class PriorConfig:
 
 @dataclass(frozen=True)
 class Tuner:
-    kind: Literal["none", "evidence", "sparsity"] = "none"
+    kind: Literal["none", "evidence", "sparsity", "selection"] = "none"
     target: Annotated[float, Range(0, 1)] | None = None
     counting: Literal["zeros", "flops", "parameters"] | None = None
+    significance: Annotated[float, Range(0, 1)] | None = None
 
 
 @dataclass(frozen=True)

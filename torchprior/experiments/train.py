@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -63,6 +64,9 @@ def _finish(run: Run, folder: Path) -> None:
         print(run.priors, end="\n\n")
     if table := coefficients.table(run):
         print(table, end="\n\n")
+    if run.config.tuner.kind == "selection" and run.selects_inputs():
+        read = run.model.get_parameter("0.weight").any(0).tolist()
+        print(f"Selected inputs: {', '.join(compress(run.split.names, read)) or 'none'}", end="\n\n")
     print(", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in run.history[-1].items()))
     print(f"Saved in {folder}")
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 import torchprior
 from torchprior.experiments import building, coefficients
-from torchprior.experiments.training import Run
+from torchprior.experiments.training import AnyTuner, Run
 
 MOST_PRIORS = 3  # panels
 BLUE, ORANGE = "#0072B2", "#E69F00"
@@ -102,7 +102,7 @@ def _prior(loc: float, l1: float | None, l2: float | None, unit: float) -> torch
     return prior
 
 
-def _tuned(ax: Axes, tuner: torchprior.EvidenceTuner | torchprior.SparsityTuner, counting: str) -> None:
+def _tuned(ax: Axes, tuner: AnyTuner, counting: str) -> None:
     history: list[dict[str, Any]] = tuner.history
     if isinstance(tuner, torchprior.EvidenceTuner):
         epochs = [row["epoch"] for row in history]
@@ -112,6 +112,11 @@ def _tuned(ax: Axes, tuner: torchprior.EvidenceTuner | torchprior.SparsityTuner,
             ax.plot(epochs, [row["mse_noise"] for row in history], "s-", label="mse_noise")
         ax.margins(y=1)
         ax.set(xlabel="epoch", ylim=(0, None), title="What the evidence chose")
+    elif isinstance(tuner, torchprior.SelectionTuner):
+        kept = history[-1].get("kept", ()) if history else ()
+        ax.bar(range(len(kept)), [row["score"] for row in kept], color=BLUE, label="score")
+        ax.plot([row["threshold"] for row in kept], "_", markersize=20, color=ORANGE, label="threshold")
+        ax.set(xticks=[], xlabel="weights or groups kept", ylabel="standard deviations", title="Above the noise")
     else:
         steps = [row["step"] for row in history]
         ax.plot(steps, [row["goal"] for row in history], "--", color="0.5", label="goal")

@@ -1,9 +1,10 @@
 """The training loop of the example models."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ import torchprior
 from torchprior.experiments import UserError, building
 from torchprior.experiments.config import MAX_STEPS, Config
 from torchprior.experiments.data import Split
+
+AnyTuner: TypeAlias = torchprior.EvidenceTuner | torchprior.SparsityTuner | torchprior.SelectionTuner
 
 DIVERGED = 1e6  # The loss of standardised data starts near 1.
 TINY = 10**7  # multiply-adds in a batch's forward pass. Below this, a second thread saves less than it waits.
@@ -46,24 +49,29 @@ class Run:
         except ValueError as error:
             raise UserError(str(error)) from None
 
-    def _tuner(self) -> torchprior.EvidenceTuner | torchprior.SparsityTuner | None:
+    def _tuner(self) -> AnyTuner | None:
         tuner, training = self.config.tuner, self.config.training
         if (tuner.target is None) == (tuner.kind == "sparsity"):
             raise ValueError('tuner.target and tuner.kind = "sparsity" go together. Give both or neither.')
-        if tuner.counting and tuner.kind != "sparsity":
-            raise ValueError('tuner.counting is for tuner.kind = "sparsity". Remove it.')
+        for key, kind in (("counting", "sparsity"), ("significance", "selection")):
+            if getattr(tuner, key) is not None and tuner.kind != kind:
+                raise ValueError(f'tuner.{key} is for tuner.kind = "{kind}". Remove it.')
         if tuner.counting in ("flops", "parameters") and not building.shrinks(self.config):
             raise ValueError(f'Counting {tuner.counting} needs a group-laplace prior with on = "channels".')
         if tuner.kind == "none":
             return None
         if self.priors is None:
             raise ValueError("The tuner has no prior to tune. Add a [[priors]] table.")
-        if tuner.target is None:
-            loader = list(zip(*(part.split(training.batch_size) for part in self.split[:2]), strict=True))
+        if tuner.kind != "evidence" and training.apply != "bind":
+            raise ValueError(f'The {tuner.kind} tuner needs training.apply = "bind": a penalty gives no zeros.')
+        if tuner.target is not None:
+            counting = tuner.counting or "zeros"
+            return torchprior.SparsityTuner(self.priors, tuner.target, steps=self.steps, counting=counting)
+        loader = list(zip(*(part.split(training.batch_size) for part in self.split[:2]), strict=True))
+        if tuner.kind == "evidence":
             return torchprior.EvidenceTuner(self.priors, self.loss_fn, loader, epochs=training.epochs)
-        if training.apply != "bind":
-            raise ValueError('The sparsity tuner needs training.apply = "bind": a penalty gives no zeros.')
-        return torchprior.SparsityTuner(self.priors, tuner.target, steps=self.steps, counting=tuner.counting or "zeros")
+        given: dict = {} if tuner.significance is None else {"significance": tuner.significance}
+        return torchprior.SelectionTuner(self.priors, self.loss_fn, loader, epochs=training.epochs, **given)
 
     @contextmanager
     def suitable_threads(self) -> Iterator[None]:
@@ -96,6 +104,10 @@ class Run:
         self._check(metrics["train_loss"])
         if isinstance(self.tuner, torchprior.EvidenceTuner):
             self.tuner.step()
+        elif isinstance(self.tuner, torchprior.SelectionTuner):
+            with warnings.catch_warnings(action="ignore"):  # The summary repeats its doubts.
+                self.tuner.step()
+            metrics |= self.evaluate()  # It may have moved the weights.
         self.history.append(metrics)
         return metrics
 

@@ -68,6 +68,11 @@ def test_pure_noise_leaves_a_network_empty(noise):
     assert sum(not kept() for _ in seeds(20)) >= 17
 
 
+def test_rows_sorted_by_their_targets_do_not_hide_the_noise(trained):
+    run = trained(torch.randn(1500, 20), torch.randn(1500, 1).sort(0).values, significance=0.01)
+    assert not run.kept and run.tuner.history[-1]["noise"] == pytest.approx(1, rel=0.1)
+
+
 def test_the_significance_is_the_chance_of_a_false_input():
     found = sum(bool(linear(torch.randn(100, 8), torch.randn(100, 1), significance=0.4).kept) for _ in seeds(60))
     low, high = stats.binom.interval(0.99, 60, 1 - 0.95**8)
@@ -253,4 +258,4 @@ def test_the_pulls_are_those_of_the_centred_inputs():
     errors, x = (model(x) - y).detach(), x - x.mean(0)
     torch.testing.assert_close(found.trace, 2 * x.square().sum(0))
     torch.testing.assert_close(found.gradient[0], 2 * errors.T @ x, rtol=1e-3, atol=0.1)
-    assert found.dispersion == pytest.approx(2 * errors.var().item(), rel=1e-4)
+    assert found.dispersion == pytest.approx(2 * errors.var(correction=0).item(), rel=1e-4)

@@ -22,15 +22,8 @@ class LinearModel:
         read = []
         for batch in objective.batches(ROWS):
             output, target = objective.forward(batch)
-            self.eps, jacobian, output = (
-                torch.finfo(output.dtype).eps,
-                Jacobian(output, params),
-                widened(output.detach()),
-            )
-            places = torch.arange(output.numel(), device=output.device)
-            units = ((places == some[:, None]).view(-1, *output.shape) for some in places.split(ROWS))
-            rows = torch.cat([torch.cat([g.flatten(1).cpu() for g in jacobian.each_transposed(u)], 1) for u in units])
-            read.append((output, target, rows.view(*output.shape, -1)))
+            self.eps = torch.finfo(output.dtype).eps
+            read.append((widened(output.detach()), target, _dense(Jacobian(output, params))))
         joined = join(read, objective.chunk and int(objective.rows))
         # Each piece has a row of its Jacobian for each weight.
         self.pieces = [(output, target, rows.flatten(0, -2).T.contiguous().double()) for output, target, rows in joined]
@@ -80,6 +73,16 @@ class Expansion:
             outputs = _as_outputs(share, output.flatten() + moves @ jacobian[columns])
             found.append(share.weight * torch.stack([loss(each, target) for each in outputs]).cpu().double())
         return self._total(found).nan_to_num(torch.inf, torch.inf)
+
+
+def _dense(jacobian: Jacobian) -> Tensor:
+    """Return it on the CPU, in the shape of the output with a last dimension for the weights."""
+    shape, rows = jacobian.output.shape, []
+    places = torch.arange(shape.numel(), device=jacobian.output.device)
+    for some in places.split(ROWS):
+        gradients = jacobian.each_transposed((places == some[:, None]).view(-1, *shape))
+        rows.append(torch.cat([each.reshape(len(some), -1).cpu() for each in gradients], 1))
+    return torch.cat(rows).view(*shape, -1)
 
 
 def _as_outputs(share: summed.Summed, rows: Tensor) -> Tensor:

@@ -14,18 +14,16 @@ from torchprior.curvature.objective import Objective
 class Summed:
     """These rows' share in the loss summed over the training set. The shares of all ranks add up to the whole.
 
-    Noise gives the gradient in the weights a covariance of ``dispersion * J' B J``, where the dispersion is the ratio
-    of the two ``moments``. It is 1 for a likelihood that is right, and twice the noise's variance for a squared error.
+    Noise gives the gradient in the weights a covariance of ``dispersion * J' B J``.
 
     Attributes:
         weight: The factor from the rows' mean loss to their share.
         residuals: The share's gradient in the outputs.
-        moments: The shares in the sum of the squared residuals, and in the trace of ``B``. With ``centred`` the
-            first leaves out a mean error, which is no noise: a bias has yet to learn it.
+        moments: The shares in the sums that :func:`dispersion` needs.
         has_own_noise: Each row's residuals show that row's noise. They do not if the loss ties rows together.
     """
 
-    def __init__(self, objective: Objective, output: Tensor, target: Tensor, *, centred: bool = False) -> None:
+    def __init__(self, objective: Objective, output: Tensor, target: Tensor) -> None:
         likelihood, self._copies = objective.likelihood, objective.copies
         at, self._hessian = likelihood.derivatives(output, target)
         self.weight = getattr(likelihood.counts(at, self._hessian), objective.mean_over) / self._copies
@@ -34,11 +32,9 @@ class Summed:
         masked = not self.weight and output.isfinite().all()  # The loss is then a mean of nothing.
         self.loss = 0.0 if masked else self.weight * float(at.value)
         self.residuals = torch.zeros_like(at.gradient) if masked else self.weight * at.gradient
-        trace = self.weight * float(self._hessian.diagonal.sum())
-        squares = self.residuals.square().sum()
-        if centred and likelihood.has_noise and len(output) > 1:
-            squares = len(output) * self.residuals.var(0).sum()
-        self.moments = self._copies * float(squares), trace
+        errors, trace = self.residuals.cpu().double(), self.weight * float(self._hessian.diagonal.sum())
+        sums = self._copies * errors.square().sum(), trace, errors.sum(), errors.numel() / self._copies
+        self.moments = errors.new_tensor(list(map(float, sums)))
         self.has_own_noise = 0 not in likelihood.mixed
 
     def times(self, vectors: Tensor) -> Tensor:
@@ -52,7 +48,7 @@ class Summed:
 
     def seen_noise(self, count: int, block: int) -> Iterator[Tensor]:
         """Do the same for the outer products of each row's own residuals."""
-        signs = signs_like(self.residuals.view(len(self.residuals), -1)[:, 0]).view(_column(self.residuals))
+        signs = signs_like(self.residuals.new_empty(_column(self.residuals)))
         return _dealt(signs * self.residuals * math.sqrt(self._copies), count, block)
 
     def seen_variance(self, vectors: Tensor) -> Tensor:
@@ -61,9 +57,15 @@ class Summed:
         return self.has_own_noise * self._copies * rows.square().sum()
 
 
-def dispersion(objective: Objective, shares: Sequence[tuple[float, float]]) -> float:
-    """Return it from the ``moments`` of this rank's shares."""
-    squares, trace = objective.totals(sum(each[0] for each in shares), sum(each[1] for each in shares))
+def dispersion(objective: Objective, moments: Sequence[Tensor], *, centred: bool = False) -> float:
+    """Return the squared residuals over the trace of ``B``, given the ``moments`` of this rank's shares.
+
+    That is 1 for a likelihood that is right, and twice the noise's variance for a squared error. ``centred`` leaves
+    out a mean error, which is no noise: a bias has yet to learn it.
+    """
+    squares, trace, total, count = objective.total(torch.stack(list(moments)).sum(0)).tolist()
+    if centred and objective.likelihood.has_noise:
+        squares -= total * total / count
     return squares / trace if trace else 0 * squares
 
 

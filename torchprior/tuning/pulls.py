@@ -46,12 +46,14 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
     squares, seen = ([torch.zeros_like(each) for each in distances] for _ in range(2))
     effect, overlap = (torch.zeros_like(candidates.sizes, dtype=distances[0].dtype) for _ in range(2))
     moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
+    constants: dict[torch.Size, Tensor] = {}  # One output serves all the batches, which may be sorted by their targets.
     for batch in objective.batches(ROWS):
         output, target = objective.forward(batch)
-        share, jacobian = summed.Summed(objective, output, target, centred=True), Jacobian(output, centring.params)
+        share, jacobian = summed.Summed(objective, output, target), Jacobian(output, centring.params)
         moments.append(share.moments)
         if objective.likelihood.has_noise:
-            unfitted.append(summed.Summed(objective, output.mean(0).expand_as(output), target, centred=True).moments)
+            constant = constants.setdefault(output.shape[1:], output.detach().mean(0))
+            unfitted.append(summed.Summed(objective, constant.expand_as(output), target).moments)
         _add(gradient, (each[0] for each in jacobian.each_transposed(share.residuals[None])))
         count, block = max(2, math.ceil(draws * len(output) / objective.rows)), objective.backward_passes(len(output))
         for noise in share.assumed_noise(count, block):
@@ -67,7 +69,7 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
     trace, (drawn, pairs) = candidates.sums(squares), objective.totals(drawn, pairs)
     freedom = trace.square() / (objective.total(overlap) * drawn**2 / max(pairs, 1))  # trace(H)**2 / trace(H @ H)
     breadth = (trace.square() / candidates.sums(each.square() for each in squares)).nan_to_num(1, 1).clamp(min=1)
-    dispersion = summed.dispersion(objective, moments)
+    dispersion = summed.dispersion(objective, moments, centred=True)
     excess = objective.total(candidates.sums(seen)) / trace / dispersion
     return Pulls(
         gradient=gradient,
@@ -78,7 +80,7 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
         slope=candidates.sums(map(torch.mul, gradient, distances)),
         excess=excess.nan_to_num(1).clamp(1, MOST_EXCESS),
         dispersion=dispersion,
-        unfitted=summed.dispersion(objective, unfitted),
+        unfitted=summed.dispersion(objective, unfitted or moments, centred=True),
     )
 
 
@@ -87,20 +89,18 @@ def savings(objective: Objective, candidates: Candidates, groups: Tensor) -> Ten
     """Return twice the rise in the loss when each of these groups is put at zero."""
     numbers = candidates.spread(torch.arange(len(candidates.sizes), device=groups.device), -1)
     trials = [len(candidates.sizes), *groups.tolist()]  # The first takes out nothing.
-    sums = torch.zeros(len(trials), 3, dtype=torch.float64, device="cpu")
+    losses, moments = [0.0] * len(trials), [torch.zeros(4, dtype=torch.float64, device="cpu") for _ in trials]
     for batch in objective.batches(int(objective.rows)):
-        for row, group in zip(sums, trials, strict=True):
-            directions: dict[Tensor, Tensor] = {
-                term.param: term.distance() * (own == group)
-                for term, own in zip(candidates.terms, numbers, strict=True)
-            }
-            with scaling.moved(directions, -1):
-                share = summed.Summed(objective, *objective.forward(batch), centred=True)
-            row += row.new_tensor([share.loss, *share.moments])
-    loss, squares, trace = objective.total(sums).T
-    # The dispersion leaves out a mean error, which a bias would take up.
-    deviances = objective.observations * squares / trace if objective.likelihood.has_noise else 2 * loss
-    return (deviances[1:] - deviances[0]).float()
+        for index, group in enumerate(trials):
+            pairs = zip(candidates.terms, numbers, strict=True)
+            with scaling.moved({term.param: term.distance() * (own == group) for term, own in pairs}, -1):
+                share = summed.Summed(objective, *objective.forward(batch))
+            losses[index] += share.loss
+            moments[index] += share.moments
+    deviances = [2 * loss for loss in objective.totals(*losses)]
+    if objective.likelihood.has_noise:  # A bias would take up the mean error.
+        deviances = [objective.observations * summed.dispersion(objective, [each], centred=True) for each in moments]
+    return torch.tensor([each - deviances[0] for each in deviances[1:]], device="cpu")
 
 
 def _add(totals: Sequence[Tensor], values: Iterable[Tensor]) -> None:
@@ -133,9 +133,8 @@ class _Centring:
     def learn(self, draws: list[Tensor]) -> list[Tensor]:
         for place in self._biases:
             weight, bias = draws[place], self._bias(draws, place)
-            sums = torch.broadcast_tensors(
-                *((a * b).sum((0, 1)) for a, b in [(weight, bias), (bias, bias), (weight, weight)])
-            )
+            products = weight * bias, bias.square(), weight.square()
+            sums = torch.broadcast_tensors(*(each.sum((0, 1)) for each in products))
             self._sums[place] = self._sums.get(place, 0) + torch.stack(sums)
         return draws
 

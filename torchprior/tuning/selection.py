@@ -99,7 +99,9 @@ class SelectionTuner:
 
     def step(self) -> None:
         """Count an epoch, and update the priors if it is time. After the last, warn of any doubt about the result."""
-        self._refuse_misuse()
+        if not is_bound(self._priors):
+            raise RuntimeError("A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training.")
+        self._refuse_if_replaced()
         epoch, last = self._epoch + 1, max(self._schedule)
         if self._kept is None and (epoch in self._schedule or epoch > last):
             self._update(epoch, is_last=epoch >= last)
@@ -113,15 +115,13 @@ class SelectionTuner:
 
     def finish(self) -> None:
         """Choose now and hold the zeros, as after early stopping, and warn of any doubt about the result."""
-        self._refuse_misuse()
+        self._refuse_if_replaced()
         if self._kept is None:
             self._update(self._epoch, is_last=True)
         self._apply(self._strengths)  # The weights may have come from an earlier checkpoint.
         self._check()
 
-    def _refuse_misuse(self) -> None:
-        if not is_bound(self._priors):
-            raise RuntimeError("A penalty in the loss gives no zeros. Call priors.bind(optimizer) before training.")
+    def _refuse_if_replaced(self) -> None:
         if self._terms.observer is not self:
             raise RuntimeError("A newer tuner has taken over these priors. Call step() on that one.")
 

@@ -149,7 +149,7 @@ class SelectionTuner:
         dispersion = self._dispersion(found)
         if is_last:
             verdict = annealing.judge(objective, candidates, found, dispersion)
-            self._decide(epoch, verdict, doubts.at_verdict(found, verdict.kept, dispersion, objective.observations))
+            self._decide(epoch, verdict, doubts.at_verdict(found, verdict, dispersion, objective.observations))
         else:
             self._apply(objective.mean(annealing.strengths(candidates, found, dispersion, progress)) / objective.size)
             self._record(epoch, int((found.effect > 0).sum()))

@@ -136,8 +136,8 @@ def _kronecker(
 ) -> tuple[dict[str, dict[str, Tensor]], int]:
     """Return factors that are summed over the tasks, each left one with a trace of 1, and their tempering.
 
-    Factors see each layer alone. If ``n`` layers share a change of the outputs evenly, each is charged for ``1 / n**2``
-    of it, and all together for ``1 / n``. So a classifier's count once for each matrix that the task uses.
+    Factors see each layer alone. Where ``n`` layers share a change in the outputs evenly, each is charged ``1 / n**2``
+    of its cost, and all together ``1 / n``. So a classifier's factors count once for each matrix that the task uses.
     """
     earlier = {name: share.prior._parameters[share.name] for name, share in shares.items()}
     sums = {}

@@ -47,7 +47,9 @@ def _second_derivatives(term: Term, part: Density) -> Tensor:
     uneven = torch.arange(w.numel(), device=w.device).cos().view(w.shape).to(w)
     diagonal, product = (torch.autograd.functional.vhp(part.value, w, v)[1] for v in (torch.ones_like(w), uneven))
     if (product - diagonal * uneven).norm() > 1e-4 * product.norm():  # beyond rounding in float32
-        raise ValueError(f"{part.prior!r} ties the weights of {term.name!r} together, as no posterior can. {WAY_OUT}")
+        raise ValueError(
+            f"{part.prior!r} ties the weights of {term.name!r} together, which posterior cannot take over. {WAY_OUT}"
+        )
     return diagonal.clamp(min=0)
 
 

@@ -155,9 +155,9 @@ class Priors:
 
 
 def terms_of(priors: Priors) -> Terms:
-    """Return the state of ``priors``, for a tuner to change."""
+    """Return the state of ``priors``, for a tuner or a posterior."""
     if not isinstance(priors, Priors):
-        raise TypeError(f"A tuner takes the result of attach(model, prior), got {type(priors).__name__}.")
+        raise TypeError(f"priors must be the result of attach(model, prior), got {type(priors).__name__}.")
     return priors._terms
 
 

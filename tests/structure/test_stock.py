@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.structure.checks import assert_same_outputs, check_shrinks, parameters
+from tests.structure.checks import assert_same_outputs, check_shrinks, flops, parameters
 from tests.structure.stock import STOCK, bert, gpt2, llama, vit
+from torchprior import Channels, GroupLaplacePrior, SparsityTuner, attach, shrink
 
 
 @pytest.mark.parametrize("build", STOCK, ids=lambda build: build.__name__)
@@ -18,6 +19,26 @@ def test_it_shrinks_and_then_exports_and_trains(build):
     assert_same_outputs(small, torch.export.export(small, (x,), settings).module(), x, **settings)
     tree_leaves(small.train()(x))[0].square().mean().backward()
     assert all(param.grad.shape == param.shape for param in small.parameters())
+
+
+@pytest.mark.parametrize("build", STOCK[1:], ids=lambda build: build.__name__)
+def test_a_tuned_run_under_mixed_precision_ends_with_the_flops_asked_for(build):
+    torch.manual_seed(0)
+    model, inputs = build()
+    channels, example = Channels(model, inputs(1)), inputs(1)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler("cpu")
+    priors = attach(model, GroupLaplacePrior(strength=1e-4, groups=channels), on=channels)
+    priors.bind(optimizer)
+    tuner = SparsityTuner(priors, 0.3, steps=8, counting="flops")
+    for _ in range(4):
+        optimizer.zero_grad()
+        with torch.autocast("cpu"):
+            scaler.scale(tree_leaves(model.train()(inputs(4)))[0].float().square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            tuner.step()
+    small = shrink(model.eval(), example)
+    assert flops(small, example) / flops(model, example) == pytest.approx(0.7, abs=0.01)
 
 
 @pytest.mark.parametrize("build", [bert, gpt2, llama])

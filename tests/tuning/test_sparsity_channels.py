@@ -226,3 +226,17 @@ def test_the_choice_is_within_tolerance_wherever_some_choice_is(seed):
     ]
     assert min(abs(share - target) for share in shares) < 0.01
     assert math.isclose(budget.share(gone), target, abs_tol=0.01) and families[~gone].unique().tolist() == [0, 1, 2]
+
+
+def test_another_default_device_changes_nothing():
+    model = Residual()
+    with torch.device("meta"):
+        priors = attach(model, GroupLaplacePrior(0.1, groups=Channels(model, X)), on=CHANNELS, dataset_size=9)
+        priors.bind(optimizer := torch.optim.SGD(model.parameters()))
+        tuner = SparsityTuner(priors, 0.75, steps=1, counting="flops")
+        model(X).sum().backward()
+        optimizer.step()
+        assert "Optimality" not in priors.summary() and priors.log_prob().isfinite()
+        tuner.step()
+        priors.load_state_dict(priors.state_dict())
+    assert removed(model) == pytest.approx(0.75, abs=0.01)

@@ -13,7 +13,7 @@ from torchprior.priors.values import Value
 
 def log_prob(terms: Terms) -> Tensor:
     sums = []
-    for members, parts in linked((term, _density(term)) for term in terms.live()):
+    for members, parts in linked((term, _density(term, terms)) for term in terms.live()):
         if terms.unit is None:
             raise ValueError(
                 f"{parts[0].prior!r} is a density only beside a data-set size. "
@@ -25,9 +25,12 @@ def log_prob(terms: Terms) -> Tensor:
     return sum((value.to(first.device) for value in rest), first)
 
 
-def _density(term: Term) -> Part:
-    # A tuner that holds zeros has taken the sparse strength off. Like the multiplier, that is no part of the density.
-    part = product(term.placed() if term.held is None else term.place(term.stated))
+def _density(term: Term, terms: Terms) -> Part:
+    parts = list(term.placed())
+    if term.sparse and (term.held is not None or terms.observer is not None):
+        # The strengths by which a tuner steers the zeros are, like the multiplier, no part of the density.
+        parts[term.centred] = term.place(term.stated)[term.centred]
+    part = product(parts)
     if part.powers() and not any(_is_positive(strength) for strength, _ in part.powers()):
         raise ValueError(
             f"{term.name!r} has a strength of 0, and a flat prior has no normalised density. "

@@ -71,7 +71,7 @@ class LabelGrouping(Grouping):
 
     def common(self, values: Sequence[Value]) -> Tensor:
         pairs = zip(values, self._shapes, strict=True)
-        flat = torch.cat([torch.as_tensor(each).to(self.device).expand(shape).flatten() for each, shape in pairs])
+        flat = torch.cat([torch.as_tensor(each, device=self.device).expand(shape).flatten() for each, shape in pairs])
         return flat.new_zeros(len(self.labels) + 1).index_put_((self._places,), flat)[:-1]
 
 

@@ -29,7 +29,7 @@ def _sums(grouping: Grouping, multiplier: float) -> Tensor:
     """Count the zeros, those that should leave and the other groups, and add up the squares of those groups' gaps."""
     terms, norms = grouping.terms, grouping.norms()
     strength = multiplier * grouping.common([term.placed()[term.centred].strength for term in terms]).to(norms)
-    held = grouping.common([torch.tensor(False) if term.held is None else term.held for term in terms])
+    held = grouping.common([False if term.held is None else term.held for term in terms])
     pushes = grouping.spread(torch.where(norms > 0, strength / norms, 0))
     left = (term.remembered().pull - push * term.distance() for term, push in zip(terms, pushes, strict=True))
     gaps, counted = grouping.sums(each.square_() for each in left).sqrt_() / strength, (strength > 0) & ~held

@@ -69,8 +69,10 @@ def _save_term(term: Term) -> dict[str, Any]:
     saved: dict[str, Any] = _identity(term)
     saved["settings"] = [{field: copied(getattr(part, field)) for field in part.SETTINGS} for part in term.parts]
     if term.sparse and term.labelled:  # A tuner gives each group its own strength, so save them all from the start.
-        strength = torch.as_tensor(term.sparse.fitted(term.name, term.weights()).strength, dtype=torch.float64)
-        saved["settings"][term.centred]["strength"] = strength.cpu().expand(term.group_shape()).clone()
+        strength = torch.as_tensor(
+            term.sparse.fitted(term.name, term.weights()).strength, dtype=torch.float64, device="cpu"
+        )
+        saved["settings"][term.centred]["strength"] = strength.expand(term.group_shape()).clone()
     if (
         (sparse := term.sparse)
         and term.stores_zeros

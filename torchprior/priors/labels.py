@@ -22,7 +22,7 @@ def own(groups: Any) -> Labels:
 
 def _checked(given: Any, where: str) -> Tensor:
     try:
-        labels = torch.as_tensor(given).detach().to("cpu", copy=True)
+        labels = torch.as_tensor(given, device="cpu").clone()
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(
             f"groups= needs whole numbers as labels{where}, one for each row, column or channel, got {given!r}."

@@ -48,7 +48,7 @@ class Tally:
             self.budget, self.target = Budget(torch.sum, families, 0.0), round(target * self._count) / self._count
         else:
             self.budget, self.target = Budget(partial(channels._cost, counting=counting), families, TOLERANCE), target
-        most = self.budget.share(self.budget.spare(torch.where(self.stated > 0, 0, math.inf)))
+        most = self.budget.share(self.budget.spare(self.stated.masked_fill(self.stated == 0, math.inf)))
         if most + self.budget.tolerance + ROUNDING < self.target:
             raise ValueError(
                 f"A target of {target} is out of reach: at most {most:.1%} of the "

@@ -188,6 +188,15 @@ def test_any_loss_will_do(draw, loss_fn, outputs):
     assert linear(x, draw(x[:, :1] - x[:, 1:2]), loss_fn, outputs=outputs).kept == [0, 1]
 
 
+def test_a_bias_that_the_loss_is_blind_to_adds_no_pull():
+    x, model = torch.randn(60, 30), nn.Linear(30, 1)
+    objective = Objective(model, cox, [(x, times := torch.rand(60))], None, None)
+    candidates = Candidates(terms_of(attach(model, LaplacePrior(strength=1.0), on="weight")), 0.05)
+    with objective.inspecting(0):
+        found = pulls.measure(objective, candidates, 32, with_excess=False)
+    torch.testing.assert_close(found.gradient[0], torch.autograd.grad(60 * cox(model(x), times), model.weight)[0])
+
+
 def test_constant_inputs_go(trained):
     x, y = sparse_data()
     x[:, 5], x[:, 6] = 0, 1

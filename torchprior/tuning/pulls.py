@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchprior.curvature import scaling, summed
 from torchprior.curvature.objective import Objective
@@ -41,7 +41,7 @@ class Pulls(NamedTuple):
 def measure(objective: Objective, candidates: Candidates, draws: int, *, with_excess: bool) -> Pulls:
     """Read the data once. Only a few draws are held at a time, and their squares are added up."""
     distances = [term.distance() for term in candidates.terms]
-    centring = _Centring(objective.model, [term.param for term in candidates.terms])
+    centring = _Centring(objective, [term.param for term in candidates.terms])
     gradient = [torch.zeros_like(param, dtype=distances[0].dtype) for param in centring.params]
     squares, seen = ([torch.zeros_like(each) for each in distances] for _ in range(2))
     effect, overlap = (torch.zeros_like(candidates.sizes, dtype=distances[0].dtype) for _ in range(2))
@@ -114,11 +114,12 @@ class _Centring:
     ``params`` are the weights and then those biases. Gradients have a leading dimension.
     """
 
-    def __init__(self, model: nn.Module, weights: list[Tensor]) -> None:
+    def __init__(self, objective: Objective, weights: list[Tensor]) -> None:
         places = {param: place for place, param in enumerate(weights)}
         self._weights, self.params = len(weights), list(weights)
         self._biases: dict[int, int] = {}  # by the places of their weights
-        for module in model.modules():
+        # A loss that compares rows, as Cox's does, is blind to a bias, whose gradient is then only rounding.
+        for module in () if 0 in objective.likelihood.mixed else objective.model.modules():
             weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
             if weight is None or bias is None or weight not in places or bias in places:
                 continue

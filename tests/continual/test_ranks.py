@@ -1,5 +1,6 @@
 """A posterior on two gloo ranks on loopback. Each runs this file as a script."""
 
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -61,4 +62,5 @@ if __name__ == "__main__":
     for form, reference in references.items():
         agrees_with_one_process(form, reference, rank)
     refusals(references["dense"], rank)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Tearing down gloo beside a live DDP model sometimes aborts the process.

@@ -1,5 +1,6 @@
 """``SelectionTuner`` under DDP, as two gloo ranks on loopback. Each runs this file as a script."""
 
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -63,4 +64,5 @@ if __name__ == "__main__":
         trained(lambda: (curved_data, seeded_network(rank)))
     with pytest.raises(ValueError, match="Pass dataset_size"):
         curved()
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Tearing down gloo beside a live DDP model sometimes aborts the process.

@@ -15,7 +15,7 @@ from torchprior.tuning.selection import SelectionTuner
 from torchprior.tuning.sparsity import SparsityTuner
 from torchprior.weight_decay import from_optimizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "WEIGHTS",

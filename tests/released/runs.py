@@ -11,14 +11,17 @@ import torch
 from torch import nn
 
 import torchprior
+from tests.continual.cases import FORMS, learned
 from tests.problems import batches, flat, mlp, train
 from torchprior import (
     WEIGHTS,
+    Channels,
     ElasticNetPrior,
     EvidenceTuner,
     GaussianPrior,
     GroupLaplacePrior,
     LaplacePrior,
+    SelectionTuner,
     SparsityTuner,
     attach,
 )
@@ -51,12 +54,31 @@ def evidence(model, factor):
     return priors, EvidenceTuner(priors, nn.MSELoss(), NOISY, epochs=STEPS // len(NOISY))
 
 
+def pattern(model, factor):
+    priors = attach(model, LaplacePrior(strength=0.01 * factor), on="0.weight")
+    return priors, SparsityTuner(priors, "1:3", steps=STEPS)
+
+
+def channels(model, factor):
+    found = Channels(model, DATA[0][0])
+    priors = attach(model, GroupLaplacePrior(strength=0.01 * factor, groups=found), on=found)
+    return priors, SparsityTuner(priors, 0.4, steps=STEPS, counting="flops")
+
+
+def selection(model, factor):
+    priors = attach(model, GroupLaplacePrior(strength=factor, dim=1), on="0.weight")
+    return priors, SelectionTuner(priors, nn.MSELoss(), NOISY, epochs=STEPS // len(NOISY))
+
+
 SPARSITY_PHASES = {"waiting": 0, "steering": 30, "cutting": 140, "holding": 180}
 RUNS = {  # how to attach, and the steps after which a checkpoint is kept
     "priors": (every_prior, {"fresh": 0, "bound": 100}),
     "sparsity": (partial(sparsity, LaplacePrior, 0.8), SPARSITY_PHASES),
     "group-sparsity": (partial(sparsity, partial(GroupLaplacePrior, dim=1), 0.6), SPARSITY_PHASES),
     "evidence": (evidence, {"waiting": 0, "updating": 70, "settling": 180}),
+    "pattern": (pattern, {"cutting": 30, "holding": 180}),
+    "channels": (channels, {"cutting": 30, "holding": 180}),
+    "selection": (selection, {"searching": 70, "holding": 180}),
 }
 FOLDERS = ["mlp-sparsity", "mlp-evidence", "mlp-group-laplace"]  # configs of `torchprior train`
 
@@ -73,7 +95,7 @@ def build(name, seed=0, factor=1):
 
 def go_on(parts, start, stop):
     tuner = parts.get("tuner")
-    by_epoch = isinstance(tuner, EvidenceTuner)
+    by_epoch = isinstance(tuner, EvidenceTuner | SelectionTuner)
     for step in range(start, stop):
         train(parts["model"], parts["optimizer"], [NOISY[step % len(NOISY)] if by_epoch else DATA[step]])
         if tuner is not None and (not by_epoch or (step + 1) % len(NOISY) == 0):
@@ -89,6 +111,18 @@ def write_states(folder):
             kept[phase] = {key: part.state_dict() for key, part in parts.items()}
             kept[phase]["penalty"] = parts["priors"].penalty().item()
         torch.save(kept, folder / f"{name}.pt")
+
+
+def read_posterior(prior):
+    """Return its penalty on other weights than its centre, and its standard errors."""
+    return attach(mlp(seed=1), prior, dataset_size=100).penalty().detach(), prior.stddev()
+
+
+def write_posteriors(folder):
+    priors = {form: learned(form) for form in FORMS}
+    torch.save(
+        {form: (each.state_dict(), read_posterior(each)) for form, each in priors.items()}, folder / "posteriors.pt"
+    )
 
 
 def write_interrupted_runs(folder):
@@ -110,4 +144,5 @@ if __name__ == "__main__":
     release = Path(__file__).with_name(torchprior.__version__)
     release.mkdir()
     write_states(release)
+    write_posteriors(release)
     write_interrupted_runs(release)

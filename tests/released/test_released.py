@@ -11,23 +11,29 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.nn.functional import mse_loss
 
 from tests.problems import assert_same_weights
-from tests.released.runs import DATA, FOLDERS, RUNS, STEPS, build, go_on
+from tests.released.runs import DATA, FOLDERS, RUNS, STEPS, build, go_on, read_posterior
+from torchprior import load_posterior
 from torchprior.experiments.cli import main
 
-RELEASE = Path(__file__).with_name("0.1.0")
+FIRST, *LATER = sorted(Path(__file__).parent.glob("*.*.*[0-9]"))
 
 
-def resumed(name, phase, backwards=False):
+@pytest.fixture(params=[FIRST, *LATER], ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def resumed(release, name, phase, backwards=False):
     """Load a checkpoint into objects that were built with other weights and strengths."""
-    kept, parts = torch.load(RELEASE / f"{name}.pt", weights_only=True), build(name, seed=1, factor=3)
+    kept, parts = torch.load(release / f"{name}.pt", weights_only=True), build(name, seed=1, factor=3)
     for key in reversed(parts) if backwards else parts:
         parts[key].load_state_dict(kept[phase][key])
     return parts, RUNS[name][1][phase], kept
 
 
 @pytest.mark.parametrize("phase", RUNS["priors"][1])
-def test_priors_go_on_to_the_weights_that_the_release_reached(phase):
-    parts, step, kept = resumed("priors", phase)
+def test_priors_go_on_to_the_weights_that_the_release_reached(release, phase):
+    parts, step, kept = resumed(release, "priors", phase)
     assert parts["priors"].penalty().item() == pytest.approx(kept[phase]["penalty"])
     assert_same_weights(go_on(parts, step, STEPS), kept["end"], 1e-6)
 
@@ -35,10 +41,10 @@ def test_priors_go_on_to_the_weights_that_the_release_reached(phase):
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("phase", RUNS["sparsity"][1])
 @pytest.mark.parametrize(("name", "units", "kept_units"), [("sparsity", 45, 9), ("group-sparsity", 11, 4)])
-def test_a_sparsity_tuner_goes_on_to_its_target(name, units, kept_units, phase, backwards):
-    parts, step, kept = resumed(name, phase, backwards)
+def test_a_sparsity_tuner_goes_on_to_its_target(release, name, units, kept_units, phase, backwards):
+    parts, step, kept = resumed(release, name, phase, backwards)
     model, priors = parts["model"], parts["priors"]
-    assert parts["tuner"].history == kept[phase]["tuner"]["history"]
+    assert parts["tuner"].history == list(kept[phase]["tuner"]["history"])
     before = priors.masks()
     go_on(parts, step, STEPS)
     masks = torch.cat([(mask.any(0) if "group" in name else mask).flatten() for mask in priors.masks().values()])
@@ -53,9 +59,9 @@ def test_a_sparsity_tuner_goes_on_to_its_target(name, units, kept_units, phase, 
 
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("phase", RUNS["evidence"][1])
-def test_an_evidence_tuner_goes_on_to_the_noise(phase, backwards):
-    parts, step, kept = resumed("evidence", phase, backwards)
-    history = kept[phase]["tuner"]["history"]
+def test_an_evidence_tuner_goes_on_to_the_noise(release, phase, backwards):
+    parts, step, kept = resumed(release, "evidence", phase, backwards)
+    history = list(kept[phase]["tuner"]["history"])
     assert parts["priors"].penalty().item() == pytest.approx(kept[phase]["penalty"])
     end = go_on(parts, step, STEPS)
     assert parts["tuner"].history[: len(history)] == history
@@ -64,10 +70,29 @@ def test_an_evidence_tuner_goes_on_to_the_noise(phase, backwards):
         assert_same_weights(end, kept["end"], 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:SelectionTuner")
+@pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
+@pytest.mark.parametrize(("name", "phase"), [(n, p) for n in ("pattern", "channels", "selection") for p in RUNS[n][1]])
+def test_the_later_tuners_go_on_to_as_many_zeros(release, name, phase):
+    parts, step, kept = resumed(release, name, phase)
+    assert parts["priors"].penalty().item() == pytest.approx(kept[phase]["penalty"])
+    assert parts["tuner"].history == list(kept[phase]["tuner"]["history"])
+    end = go_on(parts, step, STEPS)
+    assert (end == 0).sum() == (kept["end"] == 0).sum() > 0
+    if phase == "holding":
+        assert_same_weights(end, kept["end"], 1e-6)
+
+
+@pytest.mark.parametrize("release", LATER, ids=lambda folder: folder.name)
+def test_a_posterior_means_what_it_did(release):
+    for state, readings in torch.load(release / "posteriors.pt", weights_only=True).values():
+        torch.testing.assert_close(read_posterior(load_posterior(state)), readings)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_loads_once_it_is_one_file(tmp_path):
     """The changelog gives this step."""
-    parts, step, kept = resumed("priors", "bound")
+    parts, step, kept = resumed(FIRST, "priors", "bound")
     dcp.save(kept["bound"]["priors"], checkpoint_id=tmp_path / "folder")
     parts["priors"].load_state_dict(kept["fresh"]["priors"])
     dcp_to_torch_save(tmp_path / "folder", tmp_path / "file.pt")
@@ -76,8 +101,8 @@ def test_a_distributed_checkpoint_loads_once_it_is_one_file(tmp_path):
 
 
 @pytest.mark.parametrize("name", FOLDERS)
-def test_an_interrupted_run_finishes(tmp_path, name):
-    folder = shutil.copytree(RELEASE / name, tmp_path / name)
+def test_an_interrupted_run_finishes(release, tmp_path, name):
+    folder = shutil.copytree(release / name, tmp_path / name)
     earlier = torch.load(folder / "checkpoint.pt", weights_only=True)["history"]
     assert main(["train", "--resume", str(folder)]) == 0
     epochs = json.loads((folder / "metrics.json").read_text())["epochs"]

@@ -7,7 +7,7 @@ import torch
 from tests.problems import batches, flat, mlp
 from tests.released.runs import STEPS, go_on
 from tests.released.runs import build as build_as_released
-from tests.released.test_released import RELEASE
+from tests.released.test_released import FIRST
 from tests.test_state import through_a_file, through_dcp
 from tests.tuning.test_sparsity import LAPLACE, build, run
 from torchprior import GroupLaplacePrior, LaplacePrior, SparsityTuner, attach
@@ -64,7 +64,7 @@ def test_a_state_goes_on_to_another_target_or_length(stop, target, steps):
 @pytest.mark.parametrize("target", [0.6, 38 / 45])
 @pytest.mark.parametrize(("phase", "step"), [("steering", 30), ("cutting", 140), ("holding", 180)])
 def test_a_format_1_state_takes_the_constructors_target(phase, step, target):
-    parts, saved = build_as_released("sparsity"), torch.load(RELEASE / "sparsity.pt", weights_only=True)[phase]
+    parts, saved = build_as_released("sparsity"), torch.load(FIRST / "sparsity.pt", weights_only=True)[phase]
     parts["tuner"] = SparsityTuner(parts["priors"], target, steps=STEPS)
     for key, part in parts.items():
         part.load_state_dict(saved[key])

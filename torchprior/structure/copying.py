@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize, prune
+from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
 from torchprior.model import sharding
@@ -62,6 +62,8 @@ def refuse_unsupported(model: nn.Module) -> None:
 
 def apply_masks(model: nn.Module) -> None:
     """Replace each pruning mask and its stored weight by a plain parameter, writing to neither."""
+    from torch.nn.utils import prune  # Importing torch does not load it.
+
     for module in list(model.modules()):
         for computed in [each for each in computed_by(module) if each.masked]:
             name, value = computed.name, computed.value().detach()

@@ -27,10 +27,8 @@ class Budget:
     def spare(self, scores: Tensor) -> Tensor:
         """Mark the groups that may go: all with a finite score but the best of each family."""
         order = scores.argsort(stable=True)
-        last = self.families.new_zeros(int(self.families.max()) + 1)
-        last.scatter_reduce_(
-            0, self.families[order], torch.arange(len(order), device="cpu"), "amax", include_self=False
-        )
+        places, last = torch.arange(len(order), device="cpu"), self.families.new_zeros(int(self.families.max()) + 1)
+        last.scatter_reduce_(0, self.families[order], places, "amax")  # where each family's best is in the order
         return scores.isfinite().index_fill_(0, order[last[self.families]], False)
 
     def choose(self, scores: Tensor, zero: Tensor, target: float) -> Tensor:
@@ -46,21 +44,17 @@ class Budget:
             large = options[0] & (savings > target - saved) & (savings > self.tolerance) & (scores >= 0)
             large[(scores / savings).masked_fill(~left, math.inf).argmin()] = True
             options.append(self._fill(scores.masked_fill(large, _FORCED), spare, target))
-        options = [self._topped_up(gone, scores, spare, target) for gone in options]
-        return min(
-            options,
-            key=lambda gone: (
-                max(abs(self.share(gone) - target), self.tolerance + ROUNDING),
-                float(scores[gone].clamp(min=0).sum()),
-            ),
-        )
+
+        def miss_and_cost(gone: Tensor) -> tuple[float, float]:
+            miss = max(abs(self.share(gone) - target), self.tolerance + ROUNDING)  # All within the tolerance are equal.
+            return miss, float(scores[gone].clamp(min=0).sum())
+
+        return min((self._topped_up(gone, scores, spare, target) for gone in options), key=miss_and_cost)
 
     def next_up(self, scores: Tensor, gone: Tensor, chosen: Tensor, goal: float) -> Tensor:
         """Mark what is ``gone``, and as many more of the ``chosen`` as it takes to come nearest to ``goal``."""
-        saved, savings = self._savings(gone)
-        order = (
-            (scores / savings).masked_fill(gone | ~chosen, math.inf).argsort(stable=True)[: int((chosen & ~gone).sum())]
-        )
+        (saved, savings), waiting = self._savings(gone), chosen & ~gone
+        order = (scores / savings).masked_fill(~waiting, math.inf).argsort(stable=True)[: int(waiting.sum())]
         return gone.index_fill(0, order[savings[order].cumsum(0) - savings[order] / 2 <= goal - saved], True)
 
     def _fill(self, scores: Tensor, spare: Tensor, target: float) -> Tensor:
@@ -69,9 +63,8 @@ class Budget:
         while True:
             saved, savings = self._savings(gone)
             room = target - saved + ROUNDING
-            if not (
-                fitting := spare & ~gone & (savings > 0) & (savings <= room + (scores < 0) * self.tolerance / 2)
-            ).any():
+            leeway = (scores < 0) * self.tolerance / 2  # for zeros and forced groups, which may pass the target
+            if not (fitting := spare & ~gone & (savings > 0) & (savings <= room + leeway)).any():
                 return gone
             ranks = torch.where(scores < 0, scores, scores / savings).masked_fill(~fitting, math.inf)
             turn = ranks == ranks.min() if ranks.min() < 0 else fitting

@@ -29,7 +29,7 @@ def _density(term: Term, terms: Terms) -> Part:
     parts = list(term.placed())
     if term.sparse and (term.held is not None or terms.observer is not None):
         # The strengths by which a tuner steers the zeros are, like the multiplier, no part of the density.
-        parts[term.centred] = term.place(term.stated)[term.centred]
+        parts[term.centred] = term.stated_centre()
     part = product(parts)
     if part.powers() and not any(_is_positive(strength) for strength, _ in part.powers()):
         raise ValueError(

@@ -55,7 +55,7 @@ def _second_derivatives(term: Term, part: Density) -> Tensor:
 
 def _sparse_strength(term: Term) -> Tensor | float:
     # A tuner that holds zeros has taken the strength off.
-    return (term.placed() if term.held is None else term.place(term.stated))[term.centred].strength
+    return (term.placed()[term.centred] if term.held is None else term.stated_centre()).strength
 
 
 def _compact(precision: Tensor) -> Tensor:

@@ -104,6 +104,10 @@ class Term:
         self._placed = (key, self.place(self.parts))
         return self._placed[1]
 
+    def stated_centre(self) -> Part:
+        """Return the ``centred`` part as it was attached, before any tuner set its strength, placed on this rank."""
+        return self.place([self.stated[self.centred]])[0]
+
     @outlasting()
     def place(self, parts: Sequence[Part]) -> tuple[Part, ...]:
         return tuple(self._place(checks.checked(self.name, self.weights(), part)) for part in parts)

@@ -44,9 +44,7 @@ class Candidates:
         self.dtype = wide_dtype(self.terms[0].param.dtype)
         self._counts = [math.prod(grouping.shape) for grouping in self._groupings]
         self.sizes = self._joined(grouping.sizes() for grouping in self._groupings)
-        stated = self._joined(
-            g.common([t.place(t.stated)[t.centred].strength for t in g.terms]).float() for g in self._groupings
-        )
+        stated = self._joined(g.common([t.stated_centre().strength for t in g.terms]).float() for g in self._groupings)
         self.exempt = (stated == 0) & stated.any()
         # By Bonferroni's bound, each test may take an equal share of the significance.
         self._grid = np.geomspace(1, int(self.sizes.max()) + 1, GRID)

@@ -10,7 +10,7 @@ from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.model import sharding
 from torchprior.priors.groups import Groups
-from torchprior.priors.values import Value, tensor_like
+from torchprior.priors.values import tensor_like
 from torchprior.tuning import counting
 from torchprior.tuning.pattern import Blocks
 from torchprior.tuning.sensitivity import Sensitivity
@@ -43,15 +43,10 @@ def floor_of(term: Term, target: float) -> int:
     return 0 if count == 1 and term.param.ndim < 2 else math.ceil(FLOOR * (1 - target) * count)
 
 
-def stated_strength(term: Term) -> Value:
-    """Return the sparse strength as it was attached, for this rank's groups."""
-    return term.place(term.stated)[term.centred].strength
-
-
 def exempt(term: Term) -> Tensor:
     """Mark this rank's groups that were given a strength of 0, and so are never cut."""
     w = sharding.local(term.param)
-    return torch.as_tensor(stated_strength(term) == 0, device=w.device).expand(_groups(term).shape(w.shape))
+    return torch.as_tensor(term.stated_centre().strength == 0, device=w.device).expand(_groups(term).shape(w.shape))
 
 
 def sizes(term: Term) -> Tensor:

@@ -76,7 +76,7 @@ def weigh(sensitivities: Mapping[Term, Sensitivity], unit: float) -> dict[Term, 
 
 
 def _sums(term: Term, sensitivity: Sensitivity, unit: float) -> torch.Tensor:
-    sizes, shape, strength = cutting.sizes(term), term.group_shape(), cutting.stated_strength(term) / unit
+    sizes, shape, strength = cutting.sizes(term), term.group_shape(), term.stated_centre().strength / unit
     prior = (sizes * strength).sum() if isinstance(strength, torch.Tensor) else sizes.sum() * strength
     nonzero = sizes.count_nonzero()
     for factor in sensitivity.mean_squares():

@@ -41,7 +41,7 @@ class Tally:
             families, self.places = channels._families, (only.labels.cpu(),)
         self._count = len(families)
         # A stated strength of 0 keeps a group.
-        self.stated = self.collect(lambda each: each.common([cutting.stated_strength(term) for term in each.terms]))
+        self.stated = self.collect(lambda each: each.common([term.stated_centre().strength for term in each.terms]))
         if channels is not None:
             self.stated *= self._is_whole(channels)
         if channels is None or counting == "zeros":

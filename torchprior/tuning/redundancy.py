@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchprior.kernels.batch import wide_dtype
+from torchprior.kernels.blocks import split
 from torchprior.priors.values import outlasting
 from torchprior.tuning.sensitivity import blocks_shape, padded_diagonal
 
@@ -69,8 +70,7 @@ class Redundancy:
 
     def _blocks(self, values: Tensor) -> Tensor:
         """Return (blocks, the other dimensions as one, slices), with zeros beyond the last slice."""
-        matrix, (count, size, _) = values.movedim(self._dim, -1).reshape(-1, self._width), self.moments.shape
-        return torch.nn.functional.pad(matrix, (0, count * size - self._width)).view(-1, count, size).transpose(0, 1)
+        return split(values.movedim(self._dim, 0).reshape(self._width, -1), self.moments.shape[-1]).mT
 
     def _unblocked(self, blocks: Tensor, like: Tensor) -> Tensor:
         matrix = blocks.transpose(0, 1).flatten(1)[:, : self._width]

@@ -1,5 +1,6 @@
 """MNIST, and the networks and training loop that the benchmarks share."""
 
+import argparse
 import gzip
 import math
 import multiprocessing
@@ -61,6 +62,14 @@ def fit(model, optimizer, x, y, *, epochs, batch, seed, loss_fn=None, after_step
 def error_and_loss(model, x, y):
     output = torch.cat([model(part) for part in x.split(2000)])
     return 100 * (output.argmax(1) != y).float().mean().item(), nn.functional.cross_entropy(output, y).item()
+
+
+def arguments(description, files):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help=f"a folder with {files}")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--workers", type=int, default=2)
+    return parser.parse_args()
 
 
 def in_parallel(function, jobs, workers):

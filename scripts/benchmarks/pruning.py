@@ -4,11 +4,9 @@ All methods get the same network, batches, optimizer and steps. Each ranks the w
 a cubic ramp, and fixes its zeros after 75% of the steps.
 """
 
-import argparse
 import copy
 from functools import cache
 from itertools import count
-from pathlib import Path
 
 import mnist
 import numpy as np
@@ -119,11 +117,7 @@ def report(runs, results):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with fashion-mnist/*.gz")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=2)
-    args = parser.parse_args()
+    args = mnist.arguments(__doc__, "fashion-mnist/*.gz")
     for runs in (RUNS, FURTHER_RUNS):
         jobs = [(args.data, run, method, s) for run in runs.values() for method in METHODS for s in range(args.seeds)]
         found = np.array(list(mnist.in_parallel(measure, jobs, args.workers)))

@@ -4,12 +4,10 @@ Both start from the same trained network, and get the same batches, optimizer an
 then trains. In each cell it uses the best of three settings, chosen by the test error of the first seed.
 """
 
-import argparse
 import copy
 import math
 import time
 from functools import partial
-from pathlib import Path
 
 import mnist
 import numpy as np
@@ -170,11 +168,7 @@ def report(name, dense, cells):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with mnist/*.gz and fashion-mnist/*.gz")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=2)
-    args = parser.parse_args()
+    args = mnist.arguments(__doc__, "mnist/*.gz and fashion-mnist/*.gz")
     found = list(mnist.in_parallel(measure, [(args.data, task, args.seeds) for task in TASKS.values()], args.workers))
     torch.set_num_threads(1)
     print("| Network | Dense | Asked | Tuner | FLOPs | Faster | Torch-Pruning | FLOPs | Faster | Its setting |")

@@ -1,8 +1,6 @@
 """LeNet-300-100 on MNIST: a bound Laplace prior against the same L1 term in the loss."""
 
-import argparse
 from itertools import product
-from pathlib import Path
 
 import mnist
 import numpy as np
@@ -30,11 +28,7 @@ def run(job):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with mnist/*.gz")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--workers", type=int, default=2)
-    args = parser.parse_args()
+    args = mnist.arguments(__doc__, "mnist/*.gz")
     rows = list(product([5e-5, 7e-5, 1e-4], ["bind", "L1 in the loss"]))
     jobs = [(args.data / "mnist", *row, seed) for row in rows for seed in range(args.seeds)]
     results = mnist.in_parallel(run, jobs, args.workers)

@@ -13,6 +13,7 @@ def comparisons(folder):
 def test_the_built_in_comparison(cli):
     printed = cli("compare")
     assert "Gaussian(scale=0.15) = weight_decay 2.178" in printed and "selected" in printed
+    assert printed.count("The coefficients of Adam, bind:") == 2
     sums = re.findall(r"\) = ([\d */^().]+) = ([\d.]+)", printed)
     assert len(sums) == 3 and all(f"{eval(terms.replace('^', '**')):.4g}" == total for terms, total in sums)
     passed, (linear, network, lasso) = comparisons("runs/compare-001")

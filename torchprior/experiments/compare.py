@@ -55,6 +55,8 @@ def _table(results: list[Comparison]) -> str:
             verdict = "FAILED" if way.fails else "same" if way.limit else ""
             verdict = "not this prior" if (way.optimizer, way.name) == ("AdamW", "weight_decay") else verdict
             lines.append(f"  {way.optimizer:<10}{way.name:<16}{way.held_out_loss:>14.4f}{zeros:>8}{gap:>12}  {verdict}")
-        lines += ["", result.coefficients] if result.coefficients else []
+        if result.coefficients:
+            bound = [way for way in result.ways if way.name == "bind"][-1]
+            lines += [f"\n  The coefficients of {bound.optimizer}, bind:", result.coefficients]
     lines.append("\nThe difference is the largest in any weight, from the weight_decay run or from scikit-learn.")
     return "\n".join(line.rstrip() for line in lines).lstrip()

@@ -123,6 +123,14 @@ def ring(x):
     return 2 * (x[:, 0] ** 2 + x[:, 1] ** 2 - 1.5) + 2 * x[:, 2] * x[:, 3].sign()
 
 
+def stripes(x):
+    return 3 * (2 * x[:, 0] + x[:, 1]).cos() + 2 * x[:, 2].tanh()
+
+
+def hinges(x):
+    return 2 * x[:, :3].amax(1) + 1.5 * x[:, 3] * x[:, 4].tanh()
+
+
 def uci(name, folder, seed):
     """The noise columns are shuffled copies of the real ones. Those count as useful, though not all need be."""
     table, rng = np.loadtxt(Path(folder, f"uci/{name}.txt")), np.random.default_rng(seed)
@@ -150,6 +158,9 @@ NETWORKS = {
     **{f"gaps, {true} true": Task(gaps(true), hidden=(20,)) for true in (8, 12)},
     "Friedman 1": Task(curved(friedman, 500, 100, 5, torch.rand), hidden=(64,), **MINIBATCHES),
     "ring, classifier": Task(curved(ring, 1000, 40, 4, targets=labels), binary, (32, 32), **MINIBATCHES),
+    "stripes, three layers": Task(curved(stripes, 1500, 20, 3, targets=labels), binary, (40, 40, 40), **MINIBATCHES),
+    "hinges, three layers": Task(curved(hinges, 700, 35, 5), hidden=(20, 50, 50), **MINIBATCHES),
+    "hinges, wide": Task(curved(hinges, 700, 35, 5), hidden=(128, 128), **MINIBATCHES | {"rate": 0.003}),
 }
 REAL = {name: Task(partial(uci, file)) for name, file in TABLES.items()} | {
     f"{name}, network": Task(partial(uci, file), hidden=(32,), **MINIBATCHES) for name, file in TABLES.items()

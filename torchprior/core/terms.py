@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +34,7 @@ class Observer(Protocol):
 
 class Terms:
     remark = ""  # a tuner's, which the summary shows
+    decays: Mapping[Tensor, float] = MappingProxyType({})  # a tuner's, on any parameters, which bound steps add
 
     def __init__(self, model: nn.Module, dataset_size: int | None, mse_noise: float | None) -> None:
         if not isinstance(model, nn.Module):
@@ -88,6 +90,10 @@ class Terms:
         self.of |= new
         self._listed += [(term.sources, term) for term in dict.fromkeys(new.values())]
         self.revision += 1
+
+    def hand_to(self, tuner: Observer) -> None:
+        """Have ``tuner`` follow the bound steps, in the place of any other."""
+        self.observer, self.remark, self.decays = tuner, "", {}
 
     def set_strength(self, term: Term, index: int, strength: Value) -> None:
         """Change the strength of ``term.parts[index]``."""

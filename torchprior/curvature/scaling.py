@@ -22,7 +22,7 @@ class Effects:
 
     def __init__(self, objective: Objective, batch: Any, directions: Mapping[Tensor, Tensor]) -> None:
         params = list(directions)
-        with _batch_statistics(objective):
+        with batch_statistics(objective):
             jacobian = Jacobian(objective.forward(batch)[0], params)
         draws = []
         for _ in range(DRAWS):
@@ -61,7 +61,7 @@ def moved(directions: Mapping[Tensor, Tensor], step: float) -> Iterator[None]:
 
 
 @contextmanager
-def _batch_statistics(objective: Objective) -> Iterator[None]:
+def batch_statistics(objective: Objective) -> Iterator[None]:
     """Have batch normalisation work on the batch's own statistics, as in training, where it undoes any scaling."""
     with ExitStack() as undo:
         for module in objective.model.modules():

@@ -42,7 +42,7 @@ class Binding:
         self._watches = [Watch(optimizer, priors, terms.model) for optimizer in found]
         self._assign()
         densities.refuse_trainable(terms)
-        self._hooks = [Hooks(each, partial(self._current, i), penalty.evaluate) for i, each in enumerate(layers)]
+        self._hooks = [Hooks(terms, each, partial(self._current, i), penalty.evaluate) for i, each in enumerate(layers)]
         for optimizer in found:
             _BOUND.setdefault(optimizer, weakref.WeakSet()).add(self)
         for watch in self._watches:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from torchprior.core.terms import Terms
+from torchprior.optim import decays
 from torchprior.optim.gradients import Mark
 from torchprior.optim.optimizers import loss_scaling, reads_the_loss
 from torchprior.optim.step import Stepper
@@ -17,9 +19,13 @@ class Hooks:
     """``steppers()`` gives the priors to apply. ``evaluate(closure)`` returns its loss with the penalty in it."""
 
     def __init__(
-        self, layers: list[Any], steppers: Callable[[], list[Stepper]], evaluate: Callable[[Callable[[], Any]], Any]
+        self,
+        terms: Terms,
+        layers: list[Any],
+        steppers: Callable[[], list[Stepper]],
+        evaluate: Callable[[Callable[[], Any]], Any],
     ) -> None:
-        optimizer = layers[-1]
+        self._terms, optimizer = terms, layers[-1]
         self._layers = [weakref.ref(layer) for layer in layers]
         self._steppers, self._evaluate = steppers, evaluate if reads_the_loss(optimizer) else None
         self._depth = 0  # how many calls of step() are open
@@ -67,6 +73,8 @@ class Hooks:
                 )
         scale, skip = loss_scaling(optimizer, scaler)
         self._mark = None
+        if self._terms.decays:
+            decays.add(self._terms.decays, optimizer, scale)
         for stepper in steppers:
             for param in reversed(stepper.before(optimizer, scale, skip)):  # The last layer's is the least often 0.
                 if (grad := param.grad) is not None and param.numel():
@@ -87,7 +95,7 @@ class Hooks:
             if stepper.pending:
                 stepper.after(self._layers)
         if self._applied:
-            self._applied[0].terms.count_step(self._applied[0].first)
+            self._terms.count_step(self._applied[0].first)
 
 
 def open_steps(optimizer: Optimizer) -> int:

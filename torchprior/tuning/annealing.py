@@ -10,11 +10,15 @@ from torch import Tensor
 
 from torchprior.curvature.objective import Objective
 from torchprior.tuning.candidates import Candidates, Verdict
+from torchprior.tuning.escapes import Escapes
 from torchprior.tuning.pulls import Pulls, savings
 
 # A network must learn what an input is for before the input can prove itself, so the strengths start low.
 FIRST_SHARE, FULL_AT = 0.1, 0.7  # of the full strength, and the progress at which they have it
 FADED = 2.0  # A group has no strength left once its effect is this many times its threshold.
+# A deep network can make a useless group seem proven. So there all keep some strength, up to this progress:
+DOUBTED_UNTIL, LEAST_SHARE, BEYOND_DOUBT = 0.7, 0.2, 3.0  # this share of the full one, and less above such a proof
+DECAY = 2.0  # times the strength that just stops the later layers from growing. At 1, fewer runs were exact.
 # A model that fits the noise hides it. So the dispersion falls from that of a constant by no more than these factors,
 FALL, CROWDED_FALL = 1e-3, 0.03
 CROWDED = 0.5  # the second while the free weights are more than this share of the observations.
@@ -51,27 +55,38 @@ def hushing(candidates: Candidates, pulls: Pulls) -> Tensor | None:
     return torch.where(is_loud, usual / pulls.effect, 1).sqrt() if is_untrained and usual and is_loud.any() else None
 
 
-def strengths(candidates: Candidates, pulls: Pulls, dispersion: float, progress: float) -> Tensor:
-    """Return for each group the pull that noise seldom reaches, faded as the group proves itself."""
+def strengths(
+    candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float, progress: float
+) -> tuple[Tensor, float]:
+    """Return for each group the pull that noise seldom reaches, faded as the group proves itself.
+
+    Also return the penalty that the ``escapes`` are to be charged. Only groups that fit something count in it, or the
+    random first weights of the others would keep a network from learning.
+    """
     noise = (dispersion * pulls.trace * candidates.limits(pulls.freedom) / pulls.freedom).sqrt()
     # An effect that does not lower the loss, as that of random first weights, proves nothing.
     chi_square = torch.fmin(pulls.effect, _without(pulls))
     proof = (chi_square / dispersion / candidates.limits(pulls.breadth)).nan_to_num(0).sqrt()
     share = FIRST_SHARE ** max(1 - progress / FULL_AT, 0)
-    return share * noise * (1 - proof / FADED).clamp(min=0) * ~candidates.exempt
+    least = min(share, LEAST_SHARE * escapes.room) * (progress < DOUBTED_UNTIL) * (BEYOND_DOUBT / proof).clamp(max=1)
+    found = noise * torch.fmax(share * (1 - proof / FADED), least) * ~candidates.exempt
+    norms = candidates.sums(term.distance().square() for term in candidates.terms).sqrt()
+    return found, DECAY * float((found * norms * proof.clamp(max=1).square()).sum())
 
 
-def judge(objective: Objective, candidates: Candidates, pulls: Pulls, dispersion: float) -> Verdict:
+def judge(objective: Objective, candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float) -> Verdict:
     """Keep the groups on which the data would pull hard enough if they were at zero."""
     chi_square = torch.where(pulls.effect > 0, _without(pulls), pulls.chi_square(candidates, pulls.gradient))
-    limits = candidates.limits(pulls.breadth)
+    # A network's units do much the same, and the search has kept a fit from using their small differences.
+    degrees = (pulls.breadth * pulls.freedom).sqrt() if escapes.powers else pulls.breadth
+    limits = candidates.limits(degrees)
     worth = objective.mean((chi_square / pulls.excess / dispersion / limits).nan_to_num(0))
     # That is by the model's slopes, which a wiggle through the noise makes steep. So the weakest must also show it.
     passed = ((worth > 1) & (pulls.effect > 0) & ~candidates.exempt).nonzero().flatten()
     if len(weakest := passed[worth[passed].argsort(stable=True)[:MOST_TRIED]]):
         shown = savings(objective, candidates, weakest).to(worth) / (pulls.excess * dispersion * limits)[weakest]
         worth[weakest] = objective.mean(torch.fmin(worth[weakest], shown.clamp(min=0)))
-    thresholds = (limits / pulls.breadth).sqrt()
+    thresholds = (limits / degrees).sqrt()
     return Verdict((worth > 1) | candidates.exempt, worth.sqrt() * thresholds, thresholds)
 
 

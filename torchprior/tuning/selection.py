@@ -15,7 +15,7 @@ from torchprior.core.term import Term
 from torchprior.core.terms import is_number
 from torchprior.curvature.objective import Objective
 from torchprior.priors.values import outlasting
-from torchprior.tuning import annealing, doubts, lifecycle, pulls, stepwise
+from torchprior.tuning import annealing, doubts, escapes, lifecycle, pulls, stepwise
 from torchprior.tuning.candidates import Candidates, Verdict
 
 FORMAT = 1  # of the saved state
@@ -42,7 +42,8 @@ class SelectionTuner:
 
     Attributes:
         history: A dict per update: ``epoch``, the number of ``nonzero`` groups, and the ``noise`` in the targets if
-            the loss has one. The last also has the ``doubts`` that were warned of, and ``kept``: for each such
+            the loss has one. ``decay`` has the L2 strengths on a network's later layers, which last until the next
+            update. In its place the last has the ``doubts`` that were warned of, and ``kept``: for each such
             group its parameter's ``name``, its ``index`` or label, its ``score`` and its ``threshold``.
 
     Example:
@@ -85,7 +86,7 @@ class SelectionTuner:
         self._steps_since = self._steps_before = 0  # of the optimizer: since the last call of step(), and up to it
         self.history: list[dict[str, Any]] = []
         self._hush()
-        terms.observer = self
+        terms.hand_to(self)
         self._apply()  # A strong prior could kill a network before the first update.
 
     def _hush(self) -> None:
@@ -146,13 +147,16 @@ class SelectionTuner:
             return
         if objective.likelihood.has_noise:
             self._noise = self._noise.after(found, objective.observations, progress)
-        dispersion = self._dispersion(found)
+        dispersion, ways = self._dispersion(found), escapes.find(objective, candidates)
         if is_last:
-            verdict = annealing.judge(objective, candidates, found, dispersion)
+            verdict = annealing.judge(objective, candidates, found, ways, dispersion)
             self._decide(epoch, verdict, doubts.at_verdict(found, verdict, dispersion, objective.observations))
         else:
-            self._apply(objective.mean(annealing.strengths(candidates, found, dispersion, progress)) / objective.size)
-            self._record(epoch, int((found.effect > 0).sum()))
+            strengths, penalty = annealing.strengths(candidates, found, ways, dispersion, progress)
+            decays = ways.decays(objective, penalty / objective.size)
+            named = {name: decays[param] for name, param in self._named().items() if param in decays}
+            self._record(epoch, int((found.effect > 0).sum()), decay=named)
+            self._apply(objective.mean(strengths) / objective.size)
 
     def _dispersion(self, found: pulls.Pulls) -> float:
         # A classifier that has learned its labels by heart shows less than 1, though their noise is there.
@@ -177,8 +181,13 @@ class SelectionTuner:
         for term, strength, mask in zip(candidates.terms, stated, held, strict=True):
             terms.set_strength(term, term.centred, strength)
             terms.hold(term, mask)
+        decays = self.history[-1].get("decay", {}) if self.history else {}
+        terms.decays = {param: decays[name] for name, param in self._named().items() if name in decays}
         terms.remark = UNDECIDED if self._kept is None else "\n".join(map(_worded, self.history[-1]["doubts"]))
         self._applied = terms.revision, terms.multiplier
+
+    def _named(self) -> dict[str, Tensor]:
+        return {entry.names[0]: param for param, entry in self._terms.catalogue().entries.items()}
 
     def _check(self) -> None:
         if self._kept is None:

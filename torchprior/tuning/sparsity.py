@@ -81,7 +81,7 @@ class SparsityTuner:
         self._step = self._called = 0  # the optimizer's steps: so far, and when step() was last called
         self._skipping = self._finished = False
         self.history: list[dict[str, float]] = []
-        self._terms.observer = self
+        self._terms.hand_to(self)
 
     @torch.no_grad()
     def step(self) -> None:

@@ -169,18 +169,6 @@ def test_doubts_are_warned_of_and_recorded(make, doubt):
     assert doubt in run.priors.summary() and doubt in " ".join(run.tuner.history[-1]["doubts"])
 
 
-def test_a_network_says_when_an_input_only_just_passes():
-    def doubts(effect):
-        torch.manual_seed(0)
-        x = torch.randn(300, 5)
-        row = Run(network(5, 8, 1), x, effect * x[:, :1] + torch.randn(300, 1), 100).train().tuner.history[-1]
-        return [each["score"] / each["threshold"] < 1.5 for each in row["kept"]], "only just" in "".join(row["doubts"])
-
-    with pytest.warns(UserWarning, match="only just passed"):
-        assert doubts(0.35) == ([True], True)
-    assert doubts(1.0) == ([False], False)
-
-
 def test_separable_classes_keep_their_inputs_and_warn():
     x = torch.randn(200, 30)
     with pytest.warns(UserWarning, match="can fit the noise"):

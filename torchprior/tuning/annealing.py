@@ -35,13 +35,13 @@ class Noise(NamedTuple):
     def after(self, pulls: Pulls, observations: float, progress: float) -> "Noise":
         absorbed = min(float(pulls.freedom[pulls.effect > 0].sum()) / observations, CROWDED)
         measured, least = pulls.dispersion / (1 - absorbed), pulls.unfitted * FALL**progress
-        if is_crowded(pulls, observations):
+        if is_crowded(pulls, pulls.effect > 0, observations):
             least = max(least, (self.last or pulls.unfitted) * CROWDED_FALL ** max(progress - self.progress, 0))
         return Noise(min(max(measured, least), pulls.unfitted / (1 - absorbed)), progress)
 
 
-def is_crowded(pulls: Pulls, observations: float) -> bool:
-    return float(pulls.breadth[pulls.effect > 0].sum()) > CROWDED * observations
+def is_crowded(pulls: Pulls, free: Tensor, observations: float) -> bool:
+    return float(pulls.breadth[free].sum()) > CROWDED * observations
 
 
 def hushing(candidates: Candidates, pulls: Pulls) -> Tensor | None:

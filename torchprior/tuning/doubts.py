@@ -9,7 +9,6 @@ from torchprior.tuning.pulls import Pulls
 
 EXACT_FIT = 0.1  # of the assumed dispersion. A model that leaves less has learned the targets by heart.
 STRAGGLERS, FEWEST_STRAGGLERS = 0.5, 3  # Of the rejected groups, minibatches keep fewer than this share off zero.
-NARROW = 1.5  # times its threshold. A network can fit that much noise with the units that a useless input feeds.
 MARGIN = 2.0  # A chi-square at the end must be this many times its limit, since the fit has moved after the verdict.
 CLOSE = 0.01  # A weight that is within this share of its best value has converged, however small the noise.
 
@@ -21,26 +20,21 @@ TOO_SLOW = (
     "the search had not converged, and useful inputs may have been dropped: most rejected weights were still off zero. "
     "Train for longer, or change the learning rate"
 )
-NARROWLY_KEPT = (
-    "an input has only just passed, and in a network the stated chance does not cover it. Compare the scores in "
-    "history[-1]['kept'], and see if another seed keeps it too"
-)
 NOT_CONVERGED = (
     "the fit has not converged: the data still pull on the kept weights. Train for longer, let the learning rate "
     "decay, and bring the inputs to like units"
 )
 MISSED = "the data pull hard on an input that was dropped. Train for longer, so that the search can converge"
-AT_VERDICT = FITS_NOISE, TOO_SLOW, NARROWLY_KEPT  # More training can settle the others, but not these.
+AT_VERDICT = FITS_NOISE, TOO_SLOW  # More training can settle the others, but not these.
 
 
 def at_verdict(pulls: Pulls, verdict: Verdict, dispersion: float, observations: float) -> list[str]:
-    kept, worth = verdict.kept, verdict.scores / verdict.thresholds
+    kept = verdict.kept
     stragglers = int((pulls.effect[~kept] > 0).sum())
-    fits_noise = pulls.dispersion < EXACT_FIT * dispersion or annealing.is_crowded(pulls, observations)
+    fits_noise = pulls.dispersion < EXACT_FIT * dispersion or annealing.is_crowded(pulls, kept, observations)
     signs = {
         FITS_NOISE: fits_noise and bool(kept.any()),
         TOO_SLOW: stragglers > max(STRAGGLERS * int((~kept).sum()), FEWEST_STRAGGLERS),
-        NARROWLY_KEPT: bool(((worth > 1) & (worth < NARROW) & (pulls.breadth > 1)).any()),
     }
     return [doubt for doubt, is_seen in signs.items() if is_seen]
 

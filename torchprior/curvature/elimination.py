@@ -29,7 +29,8 @@ class Path:
     def drop(self, group: np.integer) -> None:
         own = self._groups == group
         response = np.linalg.solve(self._inverse[own][:, own], self._inverse[own]).T
-        self._inverse -= response @ self._inverse[own]
+        # In place: a product of this size would take most of the time.
+        torch.from_numpy(self._inverse).addmm_(*map(torch.from_numpy, (response, self._inverse[own])), alpha=-1)
         self._live = self._live & ~own
         self.weights = (self.weights - response @ self.weights[own]) * (self._live | (self._groups < 0))
 

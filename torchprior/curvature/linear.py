@@ -12,6 +12,7 @@ from torchprior.curvature.products import Jacobian
 from torchprior.kernels.batch import widened
 
 ROWS = 128  # in one backward pass. Its work grows with their square.
+ALL = slice(None)
 
 
 class LinearModel:
@@ -26,7 +27,11 @@ class LinearModel:
             read.append((widened(output.detach()), target, _dense(Jacobian(output, params))))
         joined = join(read, objective.chunk and int(objective.rows))
         # Each piece has a row of its Jacobian for each weight.
-        self.pieces = [(output, target, rows.flatten(0, -2).T.contiguous().double()) for output, target, rows in joined]
+        self.pieces = [(output, target, _transposed(rows)) for output, target, rows in joined]
+        self.hessian: Tensor | None = None  # kept where it never changes, and is smaller than the Jacobian
+        weights = sum(param.numel() for param in params)
+        if objective.likelihood.is_quadratic and weights < objective.observations:
+            self.hessian = Expansion(self, torch.zeros(weights, dtype=torch.float64, device="cpu")).hessian(ALL, ALL)
 
     def outputs(self, piece: int, weights: Tensor) -> Tensor:
         output, _, jacobian = self.pieces[piece]
@@ -40,7 +45,7 @@ class Expansion:
     """
 
     def __init__(self, model: LinearModel, weights: Tensor) -> None:
-        self._objective, self.weights = model.objective, weights
+        self._objective, self.weights, self._whole = model.objective, weights, model.hessian
         self._pieces = []
         for index, (like, target, jacobian) in enumerate(model.pieces):
             output = model.outputs(index, weights)
@@ -56,10 +61,14 @@ class Expansion:
     def _total(self, values: list[Tensor]) -> Tensor:
         return self._objective.total(sum(values[1:], values[0]))
 
-    def hessian(self, rows: Tensor | slice, columns: Tensor) -> Tensor:
+    def hessian(self, rows: Tensor | slice, columns: Tensor | slice) -> Tensor:
+        if self._whole is not None:
+            return self._whole[:, columns][rows]
         return self._total([j[rows] @ _bent(share, j[columns]).T for _, _, j, share in self._pieces])
 
     def diagonal(self) -> Tensor:
+        if self._whole is not None:
+            return self._whole.diagonal()
         return self._total([_bent(share, j).mul_(j).sum(1) for _, _, j, share in self._pieces])
 
     def seen_variance(self, columns: Tensor, directions: Tensor) -> Tensor:
@@ -85,6 +94,10 @@ def _dense(jacobian: Jacobian) -> Tensor:
     return torch.cat(rows).view(*shape, -1)
 
 
+def _transposed(rows: Tensor) -> Tensor:
+    return rows.flatten(0, -2).T.to(torch.float64, memory_format=torch.contiguous_format)
+
+
 def _as_outputs(share: summed.Summed, rows: Tensor) -> Tensor:
     return rows.to(share.residuals).view(-1, *share.residuals.shape)
 
@@ -94,4 +107,6 @@ def _on_cpu(outputs: Tensor) -> Tensor:
 
 
 def _bent(share: summed.Summed, rows: Tensor) -> Tensor:
+    if share.diagonal is not None:
+        return rows * _on_cpu(share.diagonal[None])
     return _on_cpu(share.times(_as_outputs(share, rows))) if len(rows) else rows

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchprior.curvature.hessians import Averaged
+from torchprior.curvature.hessians import Averaged, Diagonal
 from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.objective import Objective
 
@@ -36,6 +36,11 @@ class Summed:
         sums = self._copies * errors.square().sum(), trace, errors.sum(), errors.numel() / self._copies
         self.moments = errors.new_tensor(list(map(float, sums)))
         self.has_own_noise = 0 not in likelihood.mixed
+
+    @property
+    def diagonal(self) -> Tensor | None:
+        """``B``, if it is diagonal."""
+        return self.weight * self._hessian.diagonal if isinstance(self._hessian, Diagonal) else None
 
     def times(self, vectors: Tensor) -> Tensor:
         """Return ``B v`` for each of ``vectors``."""

@@ -13,6 +13,7 @@ from torchprior.curvature.products import Jacobian
 from torchprior.tuning.candidates import Candidates
 
 ROWS = 256  # in one backward pass. Larger pieces need more draws each, and smaller ones more passes.
+FEWEST_DRAWS = 2  # for each piece. Where that would make more than are wanted, the pieces are larger.
 CONSTANT = 1e-6  # An input that varies by less than this share of its square only repeats the bias.
 MOST_EXCESS = 4.0  # of the seen noise's variance over the assumed. More comes from the effect of a rare input itself.
 
@@ -47,7 +48,7 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
     effect, overlap = (torch.zeros_like(candidates.sizes, dtype=distances[0].dtype) for _ in range(2))
     moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
     constants: dict[torch.Size, Tensor] = {}  # One output serves all the batches, which may be sorted by their targets.
-    for batch in objective.batches(ROWS):
+    for batch in objective.batches(max(ROWS, int(FEWEST_DRAWS * objective.rows / draws))):
         output, target = objective.forward(batch)
         share, jacobian = summed.Summed(objective, output, target), Jacobian(output, centring.params)
         moments.append(share.moments)
@@ -55,7 +56,8 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
             constant = constants.setdefault(output.shape[1:], output.detach().mean(0))
             unfitted.append(summed.Summed(objective, constant.expand_as(output), target).moments)
         _add(gradient, (each[0] for each in jacobian.each_transposed(share.residuals[None])))
-        count, block = max(2, math.ceil(draws * len(output) / objective.rows)), objective.backward_passes(len(output))
+        count = max(FEWEST_DRAWS, math.ceil(draws * len(output) / objective.rows))
+        block = objective.backward_passes(len(output))
         for noise in share.assumed_noise(count, block):
             pulls = centring.centred(centring.learn(jacobian.each_transposed(noise)))
             _add(squares, (each.square().sum(0) for each in pulls))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchprior.curvature import elimination
-from torchprior.curvature.linear import Expansion, LinearModel
+from torchprior.curvature.linear import ALL, Expansion, LinearModel
 from torchprior.tuning.candidates import Verdict
 
 # Inputs can hide each other. So further searches first pay these shares of each price, for up to so many more groups.
@@ -23,6 +23,7 @@ LENIENCES, MOST_SPARE = (0.4, 0.15), 32
 # gets none, since a few useless inputs together can separate its data.
 ALLOWANCE = 1.5
 FULLEST, FULLEST_TRIED = 0.5, 0.6  # the most of the observations that go to weights. The rest measures the noise.
+INDISPENSABLE = 3.0  # A set is not thinned further once each of its groups is worth this many times its price.
 FEWEST_TRIED = 16  # groups that are added at once
 ROUNDING = 10  # Errors below this many of the outputs' last digits are not told apart.
 NEWTON_STEPS, SETTLED = 25, 1e-3  # A fit ends after so many, or when the next would gain less chi-square than this.
@@ -117,7 +118,7 @@ class Search:
     def _promising(self, fit: Fit) -> np.ndarray:
         """Return the groups that would add anything to those that are kept, the best first."""
         at, columns = fit.at, self._columns(fit.kept)
-        gains = elimination.gains(at.hessian(slice(None), columns), columns, at.diagonal(), at.gradient)
+        gains = elimination.gains(at.hessian(ALL, columns), columns, at.diagonal(), at.gradient)
         worth = np.where(fit.kept, 0, self._by_group(gains.numpy()) / self._prices)
         return np.argsort(-worth, kind="stable")[: np.count_nonzero(worth)]
 
@@ -133,9 +134,10 @@ class Search:
             if (kept != fit.kept).any():
                 sets.append(kept)
                 moves.append(path.weights)
-            if not kept.any():
+            worth = np.where(kept, path.harms(self._count) / self._prices, math.inf)
+            if worth.min() > INDISPENSABLE * at.dispersion:
                 break
-            path.drop(weakest := np.where(kept, path.harms(self._count) / self._prices, math.inf).argmin())
+            path.drop(weakest := worth.argmin())
             kept = self._without(kept, weakest)
         if not sets:
             return None

@@ -1,4 +1,4 @@
-"""The recipes in ``docs/strength.md`` tune, and resume bit for bit."""
+"""The recipes in ``docs/strength.md`` tune, also with ``SelectionTuner``, and resume bit for bit."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.problems import flat, recipe
+from torchprior import GroupLaplacePrior, SelectionTuner, attach
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EPOCHS = 20
@@ -15,10 +16,18 @@ def network():
     return nn.Sequential(nn.Linear(5, 30), nn.Tanh(), nn.Linear(30, 1))
 
 
-def regression(name):
+def selecting(on):
+    """Return what turns a recipe into one for ``SelectionTuner``."""
+    return {
+        "attach": lambda model, _, **options: attach(model, GroupLaplacePrior(strength=1.0, dim=1), on=on, **options),
+        "EvidenceTuner": SelectionTuner,
+    }
+
+
+def regression(name, **names):
     x = torch.randn(300, 5)
     loader = DataLoader(list(zip(x, x[:, :1].sin() + 0.3 * torch.randn(300, 1), strict=True)), 50)
-    return recipe("strength.md", name, network=network, loss_fn=nn.MSELoss(), loader=loader), loader
+    return recipe("strength.md", name, network=network, loss_fn=nn.MSELoss(), loader=loader, **names), loader
 
 
 def test_an_averaged_copy(tmp_path):
@@ -37,7 +46,8 @@ def test_an_averaged_copy(tmp_path):
     assert whole.tuner.history[-1]["mse_noise"] == pytest.approx(0.3, rel=0.3)
 
 
-def test_lightning(tmp_path):
+@pytest.mark.parametrize("selects", [False, True])
+def test_lightning(tmp_path, selects):
     import lightning
 
     def fit(**options):
@@ -48,14 +58,18 @@ def test_lightning(tmp_path):
         )
         return module
 
-    Tuned, loader = regression("Tuned")
+    Tuned, loader = regression("Tuned", **selecting("0.weight") if selects else {})
     whole, resumed = fit(), fit(ckpt_path=tmp_path / "epoch=6.ckpt")
     assert torch.equal(flat(resumed), flat(whole)) and resumed.tuner.history == whole.tuner.history
-    assert len(whole.tuner.history) == 8 and whole.tuner.history[-1]["mse_noise"] == pytest.approx(0.3, rel=0.3)
+    if selects:
+        assert whole.net[0].weight.any(0).tolist() == [True, False, False, False, False]
+    else:
+        assert len(whole.tuner.history) == 8 and whole.tuner.history[-1]["mse_noise"] == pytest.approx(0.3, rel=0.3)
     assert Tuned.load_from_checkpoint(tmp_path / "epoch=6.ckpt").priors.penalty() > 0
 
 
-def test_trainer(tmp_path):
+@pytest.mark.parametrize("selects", [False, True])
+def test_trainer(tmp_path, selects):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     def fit(checkpoint=None):
@@ -68,9 +82,9 @@ def test_trainer(tmp_path):
         )
         return flat(model).tolist(), callback.tuner.history
 
-    TunePriors = recipe("strength.md", "TunePriors")
+    TunePriors = recipe("strength.md", "TunePriors", **selecting("*.wpe.weight") if selects else {})
     texts = [{"input_ids": ids, "labels": ids} for ids in (torch.randint(9, (32, 1)) + torch.arange(5)) % 9]
     whole = fit()
-    assert [update["epoch"] for update in whole[1]] == [1, 2, 3]
+    assert [update["epoch"] for update in whole[1]] == [1, 2, 3] and ("kept" in whole[1][-1]) == selects
     for step in (6, 8):  # within an epoch, and on its last step
         assert fit(str(tmp_path / f"checkpoint-{step}")) == whole

@@ -111,9 +111,9 @@ def dense(objective: Objective, loader: Iterable, params: Sequence[Tensor]) -> T
             hessian, terms = _hessian(objective, output, target)
             size += terms
             if terms and output.requires_grad:
-                columns = list(map(Jacobian(output, params).times, basis))
-                bent = [hessian.times(widened(column)) for column in columns]
-                left, right = (torch.stack(each).flatten(1).cpu().double() for each in (columns, bent))
+                columns = Jacobian(output, params).each_times(basis.split(objective.backward_passes(len(output))))
+                bent = torch.vmap(hessian.times)(widened(columns))
+                left, right = (each.flatten(1).cpu().double() for each in (columns, bent))
                 matrix.addmm_(left, right.T, alpha=terms)
     return objective.total(matrix + matrix.T) / (2 * objective.totals(size)[0])
 

@@ -1,6 +1,6 @@
 """Products with the Gauss-Newton matrix ``H = J' B J`` of a whole network, one batch's graph at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -50,6 +50,11 @@ class Jacobian:
         used = [(grad, piece.view(grad.shape).to(grad)) for grad, piece in pairs if grad is not None]
         outputs, pieces = zip(*used, strict=True)
         return torch.autograd.grad(outputs, cotangent, pieces, retain_graph=True)[0]
+
+    def each_times(self, blocks: Iterable[Tensor]) -> Tensor:
+        """Return ``J v`` for each row of each block."""
+        _ = self.backward_graph  # It must be built outside vmap.
+        return batched(lambda v: [self.times(v)], blocks)[0]
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:

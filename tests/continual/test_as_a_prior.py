@@ -46,13 +46,13 @@ def test_blocks_of_any_width_against_the_whole_matrix(widths):
     ]
     whole = torch.kron(g @ g.T * same_block[0], g.T @ g * same_block[1]) + 0.3 * torch.eye(35).double()
     values, vectors = torch.linalg.eigh(whole)
-    torch.testing.assert_close(own.times(d).flatten(), whole @ d.flatten())
+    torch.testing.assert_close(own.times(d, 2.0).flatten(), 2 * whole @ d.flatten())
     torch.testing.assert_close(own.diagonal().flatten(), whole.diag())
     torch.testing.assert_close(own.variances().flatten(), whole.inverse().diag())
     assert (own.log_determinant, own.largest) == pytest.approx((whole.logdet().item(), values[-1].item()))
     for rate in (1 / 32, 1 / 2, 8):
         limited = vectors / (rate * values).clamp(min=1) @ vectors.T @ d.flatten()
-        torch.testing.assert_close((d - own.overshoot(d, rate)).flatten(), limited)
+        torch.testing.assert_close((d + own.shortening(d, rate)).flatten(), limited)
 
 
 def test_an_uneven_ridge_is_exact_for_diagonal_factors_and_near_for_full_ones():

@@ -20,7 +20,7 @@ class Penalty:
     def __init__(self, terms: Terms) -> None:
         self._terms = terms
         self._plan: Plan | None = None
-        self._has_posterior = False
+        self._has_posterior, self._calls = False, 0
 
     def __call__(self) -> Tensor:
         terms, plan = self._terms, self._plan
@@ -39,7 +39,9 @@ class Penalty:
         if total is None or plan.plain:
             total = self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
         if self._has_posterior and total.requires_grad:
-            stiffness.watch(terms, total)
+            self._calls += 1
+            if self._calls.bit_count() == 1 or self._calls % stiffness.INTERVAL == 0:
+                stiffness.watch(terms, total)
         return total
 
     def _plus(self, total: Tensor | None, pairs: Sequence[tuple[Term, Part]]) -> Tensor:
@@ -49,7 +51,8 @@ class Penalty:
             for terms, parts in linked(pairs)
         ]
         for value in sharding.totals(values):
-            value = value * (multiplier.to(value.dtype) if isinstance(multiplier, Tensor) else multiplier)
+            if isinstance(multiplier, Tensor) or multiplier != 1:
+                value = value * (multiplier.to(value.dtype) if isinstance(multiplier, Tensor) else multiplier)
             total = value if total is None else total + value.to(total.device)
         return torch.zeros(()) if total is None else total
 

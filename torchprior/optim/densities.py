@@ -18,6 +18,7 @@ from torchprior.priors.values import tensor_like
 SMALL = 1 << 14  # Tensors up to this size cost more in overhead than in work, and are joined where the prior allows.
 
 
+@torch.no_grad()
 def add_gradients(plan: Plan, chosen: Mapping[Term, list[Tensor]], call: Call) -> None:
     alike: dict[tuple, list[tuple[int, Part]]] = {}
     for row, part in plan.plain:
@@ -47,17 +48,17 @@ def _add_through(term: Term, part: Part, params: list[Tensor], call: Call) -> No
         slopes = torch.autograd.grad(value, params, _factor(call, value), materialize_grads=True)
         for param in params:  # Only the term's first parameter is known to have memory of its own.
             param.grad = param.grad if param is term.param else param.grad.clone()  # type: ignore[union-attr]
-        add([param.grad for param in params], slopes, call)
+        with torch.no_grad():
+            add([param.grad for param in params], slopes, call)
 
 
 def _factor(call: Call, value: Tensor) -> Tensor:
     return call.multiplier * tensor_like(call.scale, value)
 
 
-@torch.no_grad()
 def add(grads: list, slopes: Sequence[Tensor], call: Call) -> None:
-    """Add to gradients of one dtype, with the step's own rounding."""
-    if call.dither is None or grads[0].dtype not in SPACING:
+    """Add to gradients with the step's own rounding."""
+    if call.dither is None or all(grad.dtype not in SPACING for grad in grads):
         torch._foreach_add_(grads, list(slopes))
     else:
         for grad, slope in zip(grads, slopes, strict=True):

@@ -59,8 +59,7 @@ class Stepper:
         call = Call(plan.weights(), self.terms.multiplier, grads, pointers, scale, skip, dither)
         if plan.plain and call.multiplier:
             densities.add_gradients(plan, self.chosen, call)
-            for pull in self._pulls:
-                pull.add_gradient(call)
+            posteriors.add_gradients(self._pulls, call)
         for job in plan.jobs:
             own = call.narrowed_to(job.rows)
             if job.batch.sparse:

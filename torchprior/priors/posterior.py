@@ -8,6 +8,7 @@ from typing import Any, final
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.utils import _pytree as pytree
 
 from torchprior.kernels import blocks
@@ -128,10 +129,9 @@ class Share(Smooth):
         return self.joint_log_prob([self], [w], unit)
 
     def joint_value(self, parts: Sequence[Any], weights: Sequence[Tensor]) -> Tensor:
-        precision, d = precision_of(parts, weights[0]), distances(parts, weights)
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-            return self.strength / 2 * (d * precision.times(d)).sum()
-        return self.strength * _HalfSquare.apply(d, precision)
+            return _value_and_slope(parts, weights)[0]
+        return _HalfSquare.apply(parts, *weights)
 
     def joint_log_prob(self, parts: Sequence[Any], weights: Sequence[Tensor], unit: float) -> Tensor:
         precision = precision_of(parts, weights[0])
@@ -205,23 +205,39 @@ def joined(parts: Sequence[Share], tensors: Sequence[Tensor]) -> Tensor:
     """Return a tensor for each of the linked ``parts`` as the one matrix that their precision takes."""
     if parts[0].prior._matrix is None:
         return tensors[0].reshape(matrix_shape(tensors[0].shape))
-    return torch.cat([tensor.reshape(-1, 1).to(tensors[0]) for tensor in tensors])
+    device = tensors[0].device
+    return _flatten_dense_tensors([each if each.device == device else each.to(device) for each in tensors])[:, None]
 
 
-def distances(parts: Sequence[Share], weights: Sequence[Tensor]) -> Tensor:
-    return joined(parts, [distance(w, part.loc) for part, w in zip(parts, weights, strict=True)])
+def parted(matrix: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Undo :func:`joined`."""
+    pieces = _unflatten_dense_tensors(matrix.flatten(), like) if len(like) > 1 else [matrix.reshape_as(like[0])]
+    return [p if p.device == each.device else p.to(each.device) for p, each in zip(pieces, like, strict=True)]
+
+
+def distances(parts: Sequence[Any], weights: Sequence[Tensor]) -> Tensor:
+    return distance(joined(parts, weights), joined(parts, [part.loc for part in parts]))
+
+
+def _value_and_slope(parts: Sequence[Any], weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    d = distances(parts, weights)
+    slope = precision_of(parts, d).times(d, parts[0].strength)
+    return (d * slope).sum() / 2, slope
 
 
 class _HalfSquare(torch.autograd.Function):
     """``d' A d / 2``. Its gradient is the product ``A d`` that it has made already; autograd would make another."""
 
     @staticmethod
-    def forward(ctx: Any, d: Tensor, precision: Precision) -> Tensor:
-        ctx.precision = precision
-        ctx.save_for_backward(d, slope := precision.times(d))
-        return (d * slope).sum() / 2
+    def forward(ctx: Any, parts: Sequence[Share], *weights: Tensor) -> Tensor:
+        value, slope = _value_and_slope(parts, weights)
+        ctx.parts = parts
+        ctx.save_for_backward(slope, *weights)
+        return value
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
-        d, slope = ctx.saved_tensors
-        return scale * (ctx.precision.times(d) if torch.is_grad_enabled() else slope), None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        slope, *weights = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            slope = _value_and_slope(ctx.parts, weights)[1]
+        return None, *parted(scale * slope, weights)

@@ -35,8 +35,8 @@ class Precision:
         padded = blocks.sandwich(left, x, right)
         return padded if padded.shape == self.shape else padded[: self.shape[0], : self.shape[1]]
 
-    def times(self, d: Tensor) -> Tensor:
-        return torch.addcmul(self._sandwich(self.left, d, self.right), self.ridge, d)
+    def times(self, d: Tensor, factor: float | Tensor) -> Tensor:
+        return self._sandwich(self.left, d, self.right).addcmul(self.ridge, d).mul_(factor)
 
     def diagonal(self) -> Tensor:
         rows, columns = self.shape
@@ -65,21 +65,21 @@ class Precision:
         left, right = (float(torch.linalg.eigvalsh(side.cpu().double()).max()) for side in (self.left, self.right))
         return left * right + float(self.ridge.max())
 
-    def overshoot(self, gradient: Tensor, rate: float) -> Tensor:
-        """Return what to take off ``gradient``, so that no direction's rate times its eigenvalue is above 1."""
+    def shortening(self, gradient: Tensor, rate: float) -> Tensor:
+        """Return what to add to ``gradient``, so that no direction's rate times its eigenvalue is above 1."""
         rate = 2.0 ** math.ceil(math.log2(rate))  # Or a schedule would need new directions in every step.
         if self._stiff is None or self._stiff[0] != rate:
             self._stiff = (rate, *self._stiff_directions(rate))
-        _, u, v, excess = self._stiff
-        return self._sandwich(u, excess * blocks.sandwich(u.mT, gradient, v), v.mT)
+        _, u, v, change = self._stiff
+        return self._sandwich(u, change * blocks.sandwich(u.mT, gradient, v), v.mT)
 
     def _stiff_directions(self, rate: float) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the few eigenvectors of each side that matter, and the share of a step that is too much for each."""
+        """Return the few eigenvectors of each side that matter, and for each pair the relative change in a step."""
         (left, u), (right, v), ridge = blocks.eigen(self.left), blocks.eigen(self.right), float(self.ridge.max())
         rows, columns = (
             max(1, int((rate * (own * other.max() + ridge) > 1).sum(1).max()))
             for own, other in ((left, right), (right, left))
         )
         steps = rate * (left[:, -rows:].flatten().outer(right[:, -columns:].flatten()) + ridge)
-        u, v, excess = u[..., -rows:], v[..., -columns:], 1 - 1 / steps.clamp(min=1)
-        return u.contiguous().to(self.left), v.contiguous().to(self.left), excess.to(self.left)
+        u, v, change = u[..., -rows:], v[..., -columns:], 1 / steps.clamp(min=1) - 1
+        return u.contiguous().to(self.left), v.contiguous().to(self.left), change.to(self.left)

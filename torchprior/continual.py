@@ -22,6 +22,7 @@ from torchprior.priors.values import broadcasts, copied, outlasting
 
 MOST_DENSE = 1024  # weights. With more, the product with a dense matrix would outweigh the rest of a step.
 MOST_DENSE_IN_ONE_LAYER = 2048  # There the matrix is the whole truth, so it may take 48 MB with its float32 copy.
+SCARCITY = 0.25  # the power of weights per example that best fitted ten sequences of tasks, from 0.2 to 550 of those
 
 
 @outlasting()
@@ -62,7 +63,7 @@ def posterior(
         objective.refuse_unlike_ranks(params.values(), "posterior")
         of_priors = ridges.precisions(terms, params.values())
         found = {name: {"loc": param.detach().clone(), "ridge": of_priors[param]} for name, param in params.items()}
-        matrix, tempering = None, 0
+        matrix, tempering = None, 0.0
         with objective.inspecting(0):
             if _stays_dense(params, shares):
                 matrix = _dense(objective, loader, params, shares, terms.unit)
@@ -133,12 +134,8 @@ def _dense(
 
 def _kronecker(
     objective: Objective, loader: Iterable, params: Mapping[str, Tensor], shares: Mapping[str, Share], unit: float
-) -> tuple[dict[str, dict[str, Tensor]], int]:
-    """Return factors that are summed over the tasks, each left one with a trace of 1, and their tempering.
-
-    Factors see each layer alone. Where ``n`` layers share a change in the outputs evenly, each is charged ``1 / n**2``
-    of its cost, and all together ``1 / n``. So a classifier's factors count once for each matrix that the task uses.
-    """
+) -> tuple[dict[str, dict[str, Tensor]], float]:
+    """Return factors that are summed over the tasks, each left one with a trace of 1, and their tempering."""
     earlier = {name: share.prior._parameters[share.name] for name, share in shares.items()}
     sums = {}
     for (name, param), widths in zip(params.items(), factors.affordable_widths(list(params.values())), strict=True):
@@ -146,20 +143,43 @@ def _kronecker(
             widths = earlier[name]["left"].shape[1], earlier[name]["right"].shape[1]
         sums[param] = factors.Factors(param, widths)
     factors.kronecker(objective, loader, sums)
-    layers = sum(param.ndim > 1 and bool(own.left.any()) for param, own in sums.items())
+    tempering = _tempering(objective, sums, shares.values(), unit) if objective.likelihood.is_classifier else 0.0
     found = {}
     for name, own in zip(params, sums.values(), strict=True):
         own.left /= unit
         own.right /= unit
         if "left" in earlier.get(name, ()):
-            own.left += (earlier[name]["left"] * blocks.diagonal(earlier[name]["right"]).sum()).to(own.left)
+            own.left += (earlier[name]["left"] * _trace(earlier[name]["right"])).to(own.left)
             own.right += earlier[name]["right"].to(own.right)
         elif name in earlier:  # The model has outgrown a dense matrix, the columns of whose root are exact probes.
             values, vectors = blocks.eigen(shares[name].prior._submatrix([shares[name].name]))
             for probe in (vectors * values.sqrt()).T:
                 own.add(probe)
-        found[name] = {"left": (own.left / blocks.diagonal(own.left).sum()).nan_to_num(0), "right": own.right}
-    return found, max(layers, 1) if objective.likelihood.is_classifier else 0
+        found[name] = {"left": (own.left / _trace(own.left)).nan_to_num(0), "right": own.right}
+    return found, tempering
+
+
+def _tempering(
+    objective: Objective, sums: Mapping[Tensor, factors.Factors], shares: Iterable[Share], unit: float
+) -> float:
+    """Return how many times a classifier's factors count: the mean over the tasks, by the curvature that each adds.
+
+    Factors see each layer alone. Where ``n`` layers share a change in the outputs evenly, each is charged ``1 / n**2``
+    of its cost, and all together ``1 / n``. So they count once for each matrix that the task uses. And the fewer the
+    examples for each weight, the more of the directions that matter to other examples they miss.
+    """
+    used = {param: trace for param, own in sums.items() if (trace := _trace(own.right) / unit)}
+    scarcity = sum(param.numel() for param in used) / objective.observations
+    tasks = [(max(sum(param.ndim > 1 for param in used) * scarcity**SCARCITY, 1), sum(used.values()))]
+    for share in shares:
+        if share.prior._matrix is None:
+            tasks.append((share.prior._tempering or 1, _trace(share.prior._parameters[share.name]["right"])))
+    total = sum(trace for _, trace in tasks)
+    return sum(tempering * trace for tempering, trace in tasks) / total if total else 1.0
+
+
+def _trace(factor: Tensor) -> float:
+    return float(blocks.diagonal(factor).sum())
 
 
 @outlasting()
@@ -179,7 +199,7 @@ def load_posterior(state: Mapping[str, Any]) -> Posterior:
         )
     if not _is_finite([parameters, matrix]):
         raise ValueError("This state is damaged: it holds values that are not finite.")
-    return Posterior(parameters, None if matrix is None else copied(matrix).cpu(), int(state["tempering"]))
+    return Posterior(parameters, None if matrix is None else copied(matrix).cpu(), float(state["tempering"]))
 
 
 def _fits(own: Mapping[str, Tensor]) -> bool:

@@ -195,7 +195,18 @@ def test_a_classifiers_penalty_counts_once_per_layer_in_use_but_not_its_errors()
     untempered = (torch.kron(left, right) + ridge).inverse().diag().sqrt()
     torch.testing.assert_close(found.stddev()["0.weight"].flatten(), untempered)
     spread = (1 - SPREAD) * left + SPREAD * torch.eye(3) / 3
-    torch.testing.assert_close(precision(model, found)[4:16, 4:16], 2 * torch.kron(spread, right) + ridge)
+    tempering = 2 * (24 / 64) ** 0.25  # Two matrices, and 24 weights in use for 64 examples.
+    torch.testing.assert_close(precision(model, found)[4:16, 4:16], tempering * torch.kron(spread, right) + ridge)
+
+
+def test_a_small_task_hardly_changes_the_tempering_of_a_large_one():
+    model, prior, found = nn.Sequential(nn.Linear(30, 30), nn.Linear(30, 3)), GaussianPrior(0.5), []
+    for size in (1023, 4):
+        task = [(torch.randn(size, 30), torch.randint(3, (size,)))]
+        with in_form("Kronecker"):
+            prior = posterior(attach(model, prior, dataset_size=size), F.cross_entropy, task)
+        found.append(prior.state_dict()["tempering"])
+    assert found[0] == pytest.approx(2) and found[0] < found[1] < 2.05  # Alone, the second would have 8.
 
 
 @pytest.mark.parametrize("form", FORMS)

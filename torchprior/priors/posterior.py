@@ -36,10 +36,10 @@ class Posterior(BuiltinPrior):
     # By name: "loc", the diagonal "ridge" from the priors, and without a matrix the data's "left" and "right" factors.
     _parameters: dict[str, dict[str, Tensor]]
     _matrix: Tensor | None  # the data's precision over all the parameters in turn
-    _tempering: int  # how many times the factors count in the penalty, or 0 to leave them as they are
+    _tempering: float  # how many times the factors count in the penalty, or 0 to leave them as they are
     _checksum: int
 
-    def __init__(self, parameters: dict[str, dict[str, Tensor]], matrix: Tensor | None, tempering: int) -> None:
+    def __init__(self, parameters: dict[str, dict[str, Tensor]], matrix: Tensor | None, tempering: float) -> None:
         checksum = 0
         for tensor in [own[key] for own in parameters.values() for key in sorted(own)] + [matrix]:
             if tensor is not None:
@@ -91,7 +91,7 @@ class Posterior(BuiltinPrior):
         index = positions({name: own["loc"] for name, own in self._parameters.items()}, names)
         return self._matrix[index][:, index]
 
-    def _precision(self, names: Sequence[str], tempering: int = 0) -> Precision:
+    def _precision(self, names: Sequence[str], tempering: float = 0) -> Precision:
         """Return the precision of one parameter, or in the dense form of any, with the others held at ``loc``."""
         members = [self._parameters[name] for name in names]
         if self._matrix is not None:

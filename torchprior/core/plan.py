@@ -59,6 +59,7 @@ class Plan:
             rows, parts, tensors, items = map(list, zip(*members, strict=True))
             self.jobs.append(Job(make_batch(tensors, items), rows, parts, ranks))
         self.jobs.sort(key=lambda job: job.batch.sparse)  # The zeros rule must see the smooth parts' gradients.
+        self.is_one_job = len(self.jobs) == 1 and len(self.jobs[0].rows) == len(self.terms)
         planned = set() if self.sharded else set(self.params)  # A shard does not say whether its parameter is frozen.
         self._others = [param for term in chosen for param in term.sources if param not in planned]
         self._others += [tensor for job in self.jobs for tensor in job.batch.addressed]

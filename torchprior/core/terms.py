@@ -127,12 +127,12 @@ class Terms:
 
     def count_step(self, first: Term) -> None:
         """Count a step of the optimizer whose first term is ``first``. Optimizers that share the model count once."""
-        if first in self._stepped or not self._stepped:
-            self.steps += 1
-            self._stepped = {first}
-            if self.observer is not None:
-                self.observer._after_step()
-        self._stepped.add(first)
+        if self._stepped and first not in self._stepped:
+            self._stepped.add(first)
+            return
+        self.steps, self._stepped = self.steps + 1, {first}
+        if self.observer is not None:
+            self.observer._after_step()
 
     def set_mse_noise(self, noise: float | None) -> None:
         """Change the noise by which strengths are read as scales. The strengths stay."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -23,13 +23,21 @@ LARGE = 1 << 20  # elements in a batch
 REDUCE, APPLY, BOTH = (0,), (1,), (0, 1)  # the passes over groups
 
 
+class Job(NamedTuple):
+    """What ``cpu_loops`` calls a job, kept from one launch to the next."""
+
+    kernel: Any
+    words: array
+    address: int  # of the words
+    numbers: array
+    sums: array
+
+
 class NumbaBatch(TableBatch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         super().__init__(weights, items)
         self._size = sum(w.numel() for w in weights)
-        self._head = (len(items), self.table.data_ptr())
-        self._no_sums = array("d" if self.wide == torch.float64 else "f", [0]) * (3 * self.groups)
-        self._kernels: dict[tuple, Any] = {}
+        self._jobs: dict[tuple, Job] = {}
         self._last_scale = 1.0
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
 
@@ -80,22 +88,32 @@ class NumbaBatch(TableBatch):
         _, multiplier, _, pointers, scale, skip, dither = call
         if skip is not None and skip.tolist():
             return 0.0
-        if (kernel := self._kernels.get((op, passes))) is None:
-            kernel = self._kernels[op, passes] = _kernel(op, self.dtype, passes if self.grouped else (), self.variant)
-        count = threads.available() if self._size >= threads.GRAIN else 1
+        key = op, passes, threads.available() if self._size >= threads.GRAIN else 1
+        # A job is taken out while it runs, so that another thread would make its own.
+        kernel, job, address, numbers, _ = kept = self._jobs.pop(key, None) or self._new_job(*key)
         factor: Any = scale if isinstance(scale, float) else scale.tolist()
-        numbers = array("d", [multiplier, factor, 0.0, 1.0] + [0.0] * count)
+        job[0], numbers[0], numbers[1] = 0, multiplier, factor
         if dither is not None and self.dtype in SPACING:
             numbers[2], numbers[3] = dither * SPACING[self.dtype], SPACING[self.dtype]
-        if self.grouped and not sums:
-            scratch = self._no_sums[:]
-            sums = scratch.buffer_info()[0]
-        job = array("q", [0, count, *self._head, numbers.buffer_info()[0], sums, *pointers])
-        if count == 1:
-            kernel.ctypes(job.buffer_info()[0])
+        if sums:
+            job[5] = sums
+        if pointers:
+            job[6:] = array("q", pointers)
+        if key[2] == 1:
+            kernel.ctypes(address)
         else:
-            threads.run(kernel, job.buffer_info()[0], count)
-        return sum(numbers[4:])
+            threads.run(kernel, address, key[2])
+        total = numbers[4] if key[2] == 1 else sum(numbers[4:])
+        self._jobs[key] = kept
+        return total
+
+    def _new_job(self, op: Op, passes: tuple[int, ...], tickets: int) -> Job:
+        kernel = _kernel(op, self.dtype, passes if self.grouped else (), self.variant)
+        numbers = array("d", [1.0, 1.0, 0.0, 1.0] + [0.0] * tickets)
+        sums = array("d" if self.wide == torch.float64 else "f", [0]) * (3 * self.groups * (passes == BOTH))
+        rows, addresses = len(self.items), (self.table.data_ptr(), numbers.buffer_info()[0], sums.buffer_info()[0])
+        words = array("q", [0, tickets, rows, *addresses] + [0] * rows)
+        return Job(kernel, words, words.buffer_info()[0], numbers, sums)
 
 
 @cache

@@ -13,6 +13,7 @@ from torchprior.kernels.batch import Batch, Call, Op, Operands, laid_out_like
 # FIRST is the number of groups in the rows above.
 WEIGHT, SIZE, LOC, L1, L2, HELD, PULL, SIDE, AGE, PEAK, GROUPS, INNER, FIRST = range(13)
 COLUMNS = 13
+VALUE, SETTLE = Op.VALUE, Op.SETTLE  # An enum's members are slow to look up.
 SHORT = 128  # Groups whose stretches of memory are shorter than this count as interleaved.
 
 
@@ -54,12 +55,12 @@ class TableBatch(Batch):
 
     def run(self, op: Op, call: Call) -> float | Tensor:
         result = self._launch(op, call)
-        if op is not Op.VALUE:
+        if op != VALUE:
             self.mark_written(op, call)
         return result
 
     def mark_written(self, op: Op, call: Call) -> None:
-        written: Sequence = call.weights if op is Op.SETTLE else call.grads
+        written: Sequence = call.weights if op == SETTLE else call.grads
         if 0 in call.pointers:
             written = [tensor for tensor, at in zip(written, call.pointers, strict=True) if at]
         increment_version(written)

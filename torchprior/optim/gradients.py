@@ -3,9 +3,10 @@
 import ctypes
 from collections.abc import Sequence
 from operator import add, le
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
 from torchprior.core.grouping import share_a_group
@@ -25,6 +26,8 @@ class Gradients:
         self._neighbours = [param for param in neighbours if id(param) not in own]
         self._layouts: list[tuple | None] = []  # of the gradients, when they were last found to be right
         self._apart: list[int] = []  # the addresses at which gradients were last seen not to overlap
+        # The last layer's gradient is the least often 0.
+        self._markable = [(param, _window(param)) for param in reversed(plan.params) if param.numel()]
 
     def collect(self) -> tuple[list[Tensor | None], list[int]]:
         """Return the gradients and their addresses."""
@@ -54,6 +57,13 @@ class Gradients:
                     grads[row] = self._copy(row)
                     pointers[row] = grads[row].data_ptr()
         return grads, pointers
+
+    def mark(self) -> "Mark | None":
+        """Return a mark of one of the gradients that have just been collected."""
+        for param, window in self._markable:
+            if (grad := param.grad) is not None:
+                return Mark(param, grad, window)
+        return None
 
     def _complete_groups(self, grads: list) -> None:
         """Give zeros to a tensor with no gradient if it shares a group with one that has: a group steps as a whole."""
@@ -93,25 +103,30 @@ class Mark:
 
     __slots__ = ("_grad", "_param", "_sample", "_version")
 
-    def __init__(self, param: Tensor, grad: Tensor) -> None:
+    def __init__(self, param: Tensor, grad: Tensor, window: Any) -> None:
         increment_version(grad)  # A new gradient may get this one's id, but then not its version as well.
-        self._param, self._grad, self._version, self._sample = param, id(grad), grad._version, _sample(grad)
+        self._param, self._grad, self._version, self._sample = param, id(grad), grad._version, _sample(grad, window)
 
     def is_unchanged(self) -> bool:
         grad = self._param.grad
-        if grad is None or id(grad) != self._grad or grad._version != self._version:
+        if grad is None or grad._version != self._version or id(grad) != self._grad:
             return False
-        return _as_bytes(_sample(grad)) == _as_bytes(self._sample)
+        return _as_bytes(_sample(grad, _window(grad))) == _as_bytes(self._sample)
 
     def is_telling(self) -> bool:
         """Say whether new gradients would have changed the sample. Zeros may be written over zeros."""
         return any(_as_bytes(self._sample))
 
 
-def _sample(grad: Tensor) -> bytes | Tensor:
+def _window(like: Tensor) -> Any:
+    """Return the type that reads a sample of such a tensor from a CPU's memory, in a tenth of a torch op's time."""
+    return ctypes.c_char * min(SAMPLE, like.nbytes) if like.is_cpu and type(like) in (Tensor, nn.Parameter) else None
+
+
+def _sample(grad: Tensor, window: Any) -> bytes | Tensor:
     """Copy the start of a gradient's memory, without waiting for a device."""
-    if type(grad) is Tensor and grad.is_cpu:  # This takes a tenth of the time of a torch op.
-        return ctypes.string_at(grad.data_ptr(), min(SAMPLE, grad.nbytes))
+    if window and type(grad) is Tensor:
+        return window.from_address(grad.data_ptr()).raw
     grad = sharding.local(grad).detach()
     return grad.as_strided([min(SAMPLE // grad.itemsize, grad.numel())], [1]).clone()
 

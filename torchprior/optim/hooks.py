@@ -76,10 +76,7 @@ class Hooks:
         if self._terms.decays:
             decays.add(self._terms.decays, optimizer, scale)
         for stepper in steppers:
-            for param in reversed(stepper.before(optimizer, scale, skip)):  # The last layer's is the least often 0.
-                if (grad := param.grad) is not None and param.numel():
-                    self._mark = Mark(param, grad)
-                    break
+            self._mark = stepper.before(optimizer, scale, skip) or self._mark
         self._applied = steppers
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:

@@ -30,8 +30,10 @@ def restart_stale_averages(plan: Plan, job: Job, call: Call) -> None:
     norms = norms if job.ranks is None else sharding.summed(job.ranks, norms.square()).sqrt()
     pull, gradient, strength = norms.view(3, -1)
     stale = pull > STALE * torch.add((gradient / call.scale).abs(), strength, alpha=call.multiplier)
+    if stale.is_cpu and not stale.any():  # Asking would stall any other device.
+        return
     torch._foreach_mul_([m.age for m in memories], (~stale).to(pull.dtype).unbind())
-    if job.batch.grouped and (not stale.is_cpu or stale.any()):  # Asking would stall any other device.
+    if job.batch.grouped:
         lower_peaks(plan, job, stale.any())
 
 

@@ -13,10 +13,11 @@ from torchprior.core.terms import Terms
 from torchprior.kernels.batch import Call, Op
 from torchprior.model import sharding
 from torchprior.optim import densities, posteriors, rollback
-from torchprior.optim.gradients import Gradients
+from torchprior.optim.gradients import Gradients, Mark
 from torchprior.optim.optimizers import copies_of
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 most evenly.
+_DECAY, _STEER, _SETTLE = Op.DECAY, Op.STEER, Op.SETTLE  # An enum's members are slow to look up.
 
 
 class Stepper:
@@ -32,46 +33,49 @@ class Stepper:
         self._pulls: list[posteriors.Pull] = []
         self.pending: Call | None = None  # what before() did, for after()
 
-    def _planned(self) -> Gradients:
-        if self._gradients is None or not self._gradients.plan.is_current():
-            self.terms.check_model()
-            self._gradients = Gradients(Plan(self.terms, self.chosen, stepping=True), self.neighbours)
-            self._pulls = posteriors.pulls(self.terms, self._gradients.plan)
-            densities.refuse_trainable(self.chosen)
+    def _replanned(self) -> Gradients:
+        self.terms.check_model()
+        self._gradients = Gradients(Plan(self.terms, self.chosen, stepping=True), self.neighbours)
+        self._pulls = posteriors.pulls(self.terms, self._gradients.plan)
+        densities.refuse_trainable(self.chosen)
         return self._gradients
 
-    def before(self, optimizer: Optimizer, grad_scale: Tensor | None, skip: Tensor | None) -> Sequence[Tensor]:
-        """Add the priors' gradients, and return the parameters that they are for."""
-        self.pending, step = None, self.terms.steps + 1
-        if self.terms.observer is not None:
-            self.terms.observer._before_step(self.chosen, grad_scale, skip)
-        if not self.terms.multiplier and all(term.held is None for term in self.chosen):
-            return []
-        gradients = self._planned()
+    def before(self, optimizer: Optimizer, grad_scale: Tensor | None, skip: Tensor | None) -> Mark | None:
+        """Add the priors' gradients, and return a mark of one that now holds them."""
+        terms, gradients, self.pending = self.terms, self._gradients, None
+        if terms.observer is not None:
+            terms.observer._before_step(self.chosen, grad_scale, skip)
+        if not terms.multiplier and all(term.held is None for term in self.chosen):
+            return None
+        if gradients is None or not gradients.plan.is_current():
+            gradients = self._replanned()
         plan, scale = gradients.plan, self.sign if grad_scale is None else self.sign * grad_scale.reshape(())
-        grads, pointers = gradients.collect()
+        (grads, pointers), step = gradients.collect(), terms.steps + 1
+        is_due = step % rollback.INTERVAL == 0
         # A parameter that has been replaced gets no more gradients. One that has been parametrized shows no sign.
-        if 0 in pointers or step % rollback.INTERVAL == 0:
-            self.terms.check_model()
+        if is_due or 0 in pointers:
+            terms.check_model()
         # A fused optimizer adds weight_decay in float32. We must round to the gradient's dtype, and in half
         # precision rounding to the nearest would lose a weak prior. A threshold that moves each step keeps it.
         dither = step * _GOLDEN % 1 if self.fused else None
-        call = Call(plan.weights(), self.terms.multiplier, grads, pointers, scale, skip, dither)
+        call = Call(plan.weights(), terms.multiplier, grads, pointers, scale, skip, dither)
         if plan.plain and call.multiplier:
             densities.add_gradients(plan, self.chosen, call)
             posteriors.add_gradients(self._pulls, call)
         for job in plan.jobs:
-            own = call.narrowed_to(job.rows)
-            if job.batch.sparse:
-                self.pending = call
-                if job.batch.grouped and plan.terms[job.rows[0]].version not in (None, own.weights[0]._version):
-                    rollback.lower_peaks(plan, job)  # Something else than a step has written the weights.
-                if step % rollback.INTERVAL == 0:
-                    rollback.restart_stale_averages(plan, job, own)
-            job.batch.run(Op.STEER if job.batch.sparse else Op.DECAY, own)
+            batch, own = job.batch, call if plan.is_one_job else call.narrowed_to(job.rows)
+            if not batch.sparse:
+                batch.run(_DECAY, own)
+                continue
+            self.pending = call
+            if batch.grouped and plan.terms[job.rows[0]].version not in (None, own.weights[0]._version):
+                rollback.lower_peaks(plan, job)  # Something else than a step has written the weights.
+            if is_due:
+                rollback.restart_stale_averages(plan, job, own)
+            batch.run(_STEER, own)
         if self._pulls:
             posteriors.limit_steps(self._pulls, optimizer, call)
-        return plan.params
+        return gradients.mark()
 
     def after(self, optimizers: Sequence[Callable[[], Any]]) -> None:
         """Put at ``loc`` the weights that the update should not have moved off it, or moved across it."""
@@ -80,12 +84,13 @@ class Stepper:
             return
         plan = self._gradients.plan
         if list(map(Tensor.data_ptr, plan.weights())) != plan.addresses:  # The optimizer assigns to param.data.
-            plan = self._planned().plan
+            plan = self._replanned().plan
             call = call._replace(weights=plan.weights())
         for batch, rows, _, _ in plan.jobs:
             if batch.sparse:
-                batch.run(Op.SETTLE, call.narrowed_to(rows))
-                plan.terms[rows[0]].version = call.weights[rows[0]]._version
+                batch.run(_SETTLE, call if plan.is_one_job else call.narrowed_to(rows))
+                if batch.grouped:
+                    plan.terms[rows[0]].version = call.weights[rows[0]]._version
         stepped = plan.params[0 if call.pointers[0] else call.pointers.index(max(call.pointers))]  # one with a gradient
         for optimizer in optimizers:
             if copies_of(stepped, optimizer()):

@@ -86,3 +86,14 @@ def test_the_decay_ends_with_the_search(end):
     assert terms_of(run.priors).decays
     end(run)
     assert not terms_of(run.priors).decays
+
+
+@pytest.mark.parametrize("epochs", [2, 10])
+def test_many_rows_and_few_epochs_leave_no_input_for_its_first_weights(epochs):
+    def kept(seed):
+        torch.manual_seed(seed)
+        x = torch.randn(6000, 15)
+        y = x[:, :1] + x[:, 1:2].abs() - 0.8 + 0.7 * torch.randn(6000, 1)
+        return Run(network(15, 48, 48, 1), x, y, epochs, batch=100, optimizer=partial(ADAM, lr=0.002)).train().kept
+
+    assert sum(kept(seed) == [0, 1] for seed in range(4)) >= 3

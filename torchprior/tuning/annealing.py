@@ -18,10 +18,14 @@ FIRST_SHARE, FULL_AT = 0.1, 0.7  # of the full strength, and the progress at whi
 FADED = 2.0  # A group has no strength left once its effect is this many times its threshold.
 # A deep network can make a useless group seem proven. So there all keep some strength, up to this progress:
 DOUBTED_UNTIL, LEAST_SHARE, BEYOND_DOUBT = 0.7, 0.2, 3.0  # this share of the full one, and less above such a proof
+# With many rows the strengths are small beside a minibatch's gradient, and would not remove a network's random first
+# weights in time. So the groups are also scaled down at this rate. What the data support grows back between updates.
+WITHERING = 12.0
 DECAY = 2.0  # times the strength that just stops the later layers from growing. At 1, fewer runs were exact.
 # A model that fits the noise hides it. So the dispersion falls from that of a constant by no more than these factors,
 FALL, CROWDED_FALL = 1e-3, 0.03
 CROWDED = 0.5  # the second while the free weights are more than this share of the observations.
+STRAGGLERS, FEWEST_STRAGGLERS = 0.5, 3  # Of the rejected groups, minibatches keep fewer than this share off zero.
 LOUD = 25  # times the median effect, which random first weights on inputs in like units do not reach
 MOST_TRIED = 16  # groups that are really taken out at the verdict. Each costs a forward pass over the data.
 
@@ -40,8 +44,21 @@ class Noise(NamedTuple):
         return Noise(min(max(measured, least), pulls.unfitted / (1 - absorbed)), progress)
 
 
+class Pressure(NamedTuple):
+    """What the groups are under until the next update, in the units of the summed loss."""
+
+    strengths: Tensor
+    penalty: float  # that the escapes are charged
+    withering: Tensor  # the fall in the logarithm of each group's size, per unit of progress
+
+
 def is_crowded(pulls: Pulls, free: Tensor, observations: float) -> bool:
     return float(pulls.breadth[free].sum()) > CROWDED * observations
+
+
+def has_stragglers(pulls: Pulls, kept: Tensor) -> bool:
+    """Say whether most of the other groups are still off zero, so that the search has not converged."""
+    return int((pulls.effect[~kept] > 0).sum()) > max(STRAGGLERS * int((~kept).sum()), FEWEST_STRAGGLERS)
 
 
 def hushing(candidates: Candidates, pulls: Pulls) -> Tensor | None:
@@ -55,30 +72,29 @@ def hushing(candidates: Candidates, pulls: Pulls) -> Tensor | None:
     return torch.where(is_loud, usual / pulls.effect, 1).sqrt() if is_untrained and usual and is_loud.any() else None
 
 
-def strengths(
-    candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float, progress: float
-) -> tuple[Tensor, float]:
-    """Return for each group the pull that noise seldom reaches, faded as the group proves itself.
-
-    Also return the penalty that the ``escapes`` are to be charged. Only groups that fit something count in it, or the
-    random first weights of the others would keep a network from learning.
-    """
-    noise = (dispersion * pulls.trace * candidates.limits(pulls.freedom) / pulls.freedom).sqrt()
-    # An effect that does not lower the loss, as that of random first weights, proves nothing.
-    chi_square = torch.fmin(pulls.effect, _without(pulls))
-    proof = (chi_square / dispersion / candidates.limits(pulls.breadth)).nan_to_num(0).sqrt()
+def pressure(candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float, progress: float) -> Pressure:
+    """Give each group the pull that noise seldom reaches, faded as the group proves itself."""
+    noise = (dispersion * pulls.trace * candidates.limits(pulls.freedom) / pulls.freedom).sqrt() * ~candidates.exempt
+    # A promise is what a group would prove once fitted. An effect that raises the loss, as at random, proves nothing.
+    chi_squares = torch.stack([_without(pulls), torch.fmin(pulls.effect, _without(pulls))])
+    promise, proof = (chi_squares / dispersion / candidates.limits(pulls.breadth)).nan_to_num(0).sqrt()
     share = FIRST_SHARE ** max(1 - progress / FULL_AT, 0)
     least = min(share, LEAST_SHARE * escapes.room) * (progress < DOUBTED_UNTIL) * (BEYOND_DOUBT / proof).clamp(max=1)
-    found = noise * torch.fmax(share * (1 - proof / FADED), least) * ~candidates.exempt
-    norms = candidates.sums(term.distance().square() for term in candidates.terms).sqrt()
-    return found, DECAY * float((found * norms * proof.clamp(max=1).square()).sum())
+    strengths = noise * torch.fmax(share * (1 - proof / FADED), least)
+    # Only groups that fit something count, or the others' random first weights would keep a network from learning.
+    penalty = DECAY * float((strengths * candidates.norms() * proof.clamp(max=1).square()).sum())
+    return Pressure(strengths, penalty, WITHERING * share * (1 - promise / FADED).clamp(min=0) * ~candidates.exempt)
 
 
 def judge(objective: Objective, candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float) -> Verdict:
     """Keep the groups on which the data would pull hard enough if they were at zero."""
     chi_square = torch.where(pulls.effect > 0, _without(pulls), pulls.chi_square(candidates, pulls.gradient))
-    # A network's units do much the same, and the search has kept a fit from using their small differences.
-    degrees = (pulls.breadth * pulls.freedom).sqrt() if escapes.powers else pulls.breadth
+    degrees = pulls.breadth
+    if escapes.powers:
+        # A network's units do much the same. A search that has converged keeps a fit from using their differences.
+        sizes = candidates.sizes.to(degrees)
+        beyond_doubt = objective.mean(chi_square / pulls.excess / dispersion / candidates.limits(sizes)) > 1
+        degrees = sizes if has_stragglers(pulls, beyond_doubt) else (pulls.breadth * pulls.freedom).sqrt()
     limits = candidates.limits(degrees)
     worth = objective.mean((chi_square / pulls.excess / dispersion / limits).nan_to_num(0))
     # That is by the model's slopes, which a wiggle through the noise makes steep. So the weakest must also show it.

@@ -61,6 +61,10 @@ class Candidates:
         each = iter(values)
         return self._joined(grouping.sums([next(each) for _ in grouping.terms]) for grouping in self._groupings)
 
+    def norms(self) -> Tensor:
+        """Return each group's distance from ``loc``."""
+        return self.sums(term.distance().square() for term in self.terms).sqrt()
+
     def spread(self, values: Tensor, rest: Any = 0) -> list[Tensor]:
         """Given a value per group, return one per slice of each term, with ``rest`` for slices in no group."""
         pairs = zip(self._groupings, values.split(self._counts), strict=True)

@@ -1,5 +1,7 @@
 """The signs that ``SelectionTuner``'s choice, or the weights that it ends with, cannot be trusted."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,8 @@ from torchprior.tuning.candidates import Candidates, Verdict
 from torchprior.tuning.pulls import Pulls
 
 EXACT_FIT = 0.1  # of the assumed dispersion. A model that leaves less has learned the targets by heart.
-STRAGGLERS, FEWEST_STRAGGLERS = 0.5, 3  # Of the rejected groups, minibatches keep fewer than this share off zero.
+# A network has learned too little if its largest group changes by less than this share, up to that progress.
+LEAST_MOVEMENT, EARLY = 0.15, 0.55
 MARGIN = 2.0  # A chi-square at the end must be this many times its limit, since the fit has moved after the verdict.
 CLOSE = 0.01  # A weight that is within this share of its best value has converged, however small the noise.
 
@@ -20,21 +23,38 @@ TOO_SLOW = (
     "the search had not converged, and useful inputs may have been dropped: most rejected weights were still off zero. "
     "Train for longer, or change the learning rate"
 )
+HARDLY_MOVED = (
+    "the weights hardly moved during the search, so inputs may have been dropped before the network had learned to use "
+    "them. Train for longer, or raise the learning rate"
+)
 NOT_CONVERGED = (
     "the fit has not converged: the data still pull on the kept weights. Train for longer, let the learning rate "
     "decay, and bring the inputs to like units"
 )
 MISSED = "the data pull hard on an input that was dropped. Train for longer, so that the search can converge"
-AT_VERDICT = FITS_NOISE, TOO_SLOW  # More training can settle the others, but not these.
+AT_VERDICT = FITS_NOISE, TOO_SLOW, HARDLY_MOVED  # More training can settle the others, but not these.
 
 
-def at_verdict(pulls: Pulls, verdict: Verdict, dispersion: float, observations: float) -> list[str]:
+class Movement(NamedTuple):
+    """Of a network's largest group, by the optimizer alone."""
+
+    largest: float = 0.0  # its norm, as the last update left it
+    total: float | None = None  # of its relative changes, once there has been one
+
+    def after(self, found: Tensor, left: Tensor, progress: float) -> "Movement":
+        """Take in the groups' norms as an update has ``found`` them, and as it has ``left`` them."""
+        if not self.largest or progress > EARLY:
+            return self._replace(largest=float(left.max()))
+        return Movement(float(left.max()), (self.total or 0) + abs(float(found.max()) / self.largest - 1))
+
+
+def at_verdict(pulls: Pulls, verdict: Verdict, dispersion: float, observations: float, movement: Movement) -> list[str]:
     kept = verdict.kept
-    stragglers = int((pulls.effect[~kept] > 0).sum())
     fits_noise = pulls.dispersion < EXACT_FIT * dispersion or annealing.is_crowded(pulls, kept, observations)
     signs = {
         FITS_NOISE: fits_noise and bool(kept.any()),
-        TOO_SLOW: stragglers > max(STRAGGLERS * int((~kept).sum()), FEWEST_STRAGGLERS),
+        TOO_SLOW: annealing.has_stragglers(pulls, kept),
+        HARDLY_MOVED: movement.total is not None and movement.total < LEAST_MOVEMENT and not kept.all(),
     }
     return [doubt for doubt, is_seen in signs.items() if is_seen]
 

@@ -82,6 +82,7 @@ class SelectionTuner:
         self._candidates = Candidates(terms, self._significance)
         self._objective = Objective(terms.model, loss_fn, loader, forward, terms.dataset_size)
         self._epoch, self._noise, self._is_checked = 0, annealing.Noise(), False
+        self._movement = doubts.Movement()
         self._kept: Tensor | None = None  # once there is a verdict
         self._steps_since = self._steps_before = 0  # of the optimizer: since the last call of step(), and up to it
         self.history: list[dict[str, Any]] = []
@@ -94,9 +95,14 @@ class SelectionTuner:
         with objective.inspecting(0):
             factors = annealing.hushing(candidates, pulls.measure(objective, candidates, DRAWS, with_excess=False))
         if factors is not None:
-            with torch.no_grad():
-                for term, factor in zip(candidates.terms, candidates.spread(objective.mean(factors), 1), strict=True):
-                    term.param.sub_((1 - factor) * term.distance())
+            self._scale(factors)
+
+    @torch.no_grad()
+    def _scale(self, factors: Tensor) -> None:
+        """Move each group toward ``loc``, to this share of its distance."""
+        candidates = self._candidates
+        for term, factor in zip(candidates.terms, candidates.spread(self._objective.mean(factors), 1), strict=True):
+            term.param.sub_((1 - factor) * term.distance())
 
     def step(self) -> None:
         """Count an epoch, and update the priors if it is time. After the last, warn of any doubt about the result."""
@@ -150,9 +156,15 @@ class SelectionTuner:
         dispersion, ways = self._dispersion(found), escapes.find(objective, candidates)
         if is_last:
             verdict = annealing.judge(objective, candidates, found, ways, dispersion)
-            self._decide(epoch, verdict, doubts.at_verdict(found, verdict, dispersion, objective.observations))
+            doubted = doubts.at_verdict(found, verdict, dispersion, objective.observations, self._movement)
+            self._decide(epoch, verdict, doubted)
         else:
-            strengths, penalty = annealing.strengths(candidates, found, ways, dispersion, progress)
+            strengths, penalty, withering = annealing.pressure(candidates, found, ways, dispersion, progress)
+            if ways.powers:
+                elapsed = (epoch - (self.history[-1]["epoch"] if self.history else 0)) / max(self._schedule)
+                before = candidates.norms()
+                self._scale(withering.mul(-elapsed).exp())
+                self._movement = self._movement.after(before, candidates.norms(), progress)
             decays = ways.decays(objective, penalty / objective.size)
             named = {name: decays[param] for name, param in self._named().items() if param in decays}
             self._record(epoch, int((found.effect > 0).sum()), decay=named)
@@ -223,7 +235,7 @@ class SelectionTuner:
             "groups": self._groups(),
             "significance": self._significance,
             "epoch": self._epoch,
-            "noise": tuple(self._noise),
+            "noise": (*self._noise, *self._movement),  # A key of its own would keep older checkpoints from loading.
             "strengths": self._strengths.to("cpu", torch.float64, copy=True),
             "kept": (self._candidates.exempt if self._kept is None else self._kept).to("cpu", copy=True),
             "is_decided": self._kept is not None,
@@ -241,7 +253,8 @@ class SelectionTuner:
                 f"This state has already chosen, at a significance of {state['significance']}, and this tuner has "
                 f"{self._significance}. Nothing was loaded. Build the tuner as in the saved run, or start a new one."
             )
-        self._epoch, self._noise = state["epoch"], annealing.Noise(*state["noise"])
+        self._epoch, self._noise = state["epoch"], annealing.Noise(*state["noise"][:2])
+        self._movement = doubts.Movement(*state["noise"][2:])
         self._kept = state["kept"].clone() if state["is_decided"] else None
         self._is_checked = state["is_checked"] and self._epoch >= self._epochs
         self.history = copy.deepcopy(list(state["history"]))

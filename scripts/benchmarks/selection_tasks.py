@@ -161,6 +161,7 @@ NETWORKS = {
     "stripes, three layers": Task(curved(stripes, 1500, 20, 3, targets=labels), binary, (40, 40, 40), **MINIBATCHES),
     "hinges, three layers": Task(curved(hinges, 700, 35, 5), hidden=(20, 50, 50), **MINIBATCHES),
     "hinges, wide": Task(curved(hinges, 700, 35, 5), hidden=(128, 128), **MINIBATCHES | {"rate": 0.003}),
+    "hinges, many rows": Task(curved(hinges, 6000, 35, 5), hidden=(48, 48), epochs=20, batch=100, rate=0.002),
 }
 REAL = {name: Task(partial(uci, file)) for name, file in TABLES.items()} | {
     f"{name}, network": Task(partial(uci, file), hidden=(32,), **MINIBATCHES) for name, file in TABLES.items()

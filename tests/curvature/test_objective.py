@@ -181,3 +181,17 @@ def test_sums_go_to_a_device_that_the_process_group_serves(monkeypatch, served, 
     monkeypatch.setattr(dist, "all_reduce", all_reduce)
     with pytest.raises(InterruptedError, match=expected):
         ranks.total(torch.ones(1), torch.device("meta"))
+
+
+@pytest.mark.parametrize("masked", [0, 2])
+@pytest.mark.parametrize(("reduce", "size"), [(torch.mean, 16 * 5), (lambda each: each.sum(1).mean(), 16)])
+def test_a_mean_that_counts_masked_targets_counts_a_wholly_masked_batch(masked, reduce, size):
+    def loss_fn(output, target):
+        return reduce(F.cross_entropy(output, target, reduction="none"))
+
+    model, x, y = nn.Conv1d(2, 3, 1), torch.randn(16, 2, 5), torch.randint(3, (16, 5))
+    y[4 * masked : 4 * masked + 4] = -100
+    # A batch that is no tensor keeps them from being joined.
+    loader = [(a, b, None) for a, b in in_batches(x, y, 4)]
+    objective = Objective(model, loss_fn, loader, lambda model, batch: (model(batch[0]), batch[1]), size)
+    assert (objective.mean_over, objective.observations) == ("terms", pytest.approx(12 * 5))

@@ -39,7 +39,7 @@ class Likelihood:
 
     def __init__(self, loss_fn: Loss, output: Tensor, target: Tensor) -> None:
         self._loss_fn = loss_fn
-        if not self.is_finite(loss_fn, output, target):
+        if not math.isfinite(self.first_value(loss_fn, output, target)):
             raise ValueError("The loss is not finite on the first batches. Look for NaN in the data and the weights.")
         with warnings.catch_warnings(action="ignore"):  # torch would warn about the shapes that are tried here.
             try:
@@ -60,8 +60,8 @@ class Likelihood:
         return call(self._loss_fn, output, target)
 
     @staticmethod
-    def is_finite(loss_fn: Loss, output: Tensor, target: Tensor) -> bool:
-        """Say whether this batch has a loss to go by."""
+    def first_value(loss_fn: Loss, output: Tensor, target: Tensor) -> float:
+        """Return the loss on a batch, or say why there is none. If all its targets are masked, it is NaN or 0."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = call(loss_fn, output.detach(), target)
@@ -73,7 +73,7 @@ class Likelihood:
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"loss_fn must return one number as a tensor, got {got}. Use reduction='mean'.")
-        return bool(value.isfinite())
+        return float(value.detach())
 
     def derivatives(self, output: Tensor, target: Tensor) -> tuple[Derivatives, Hessian]:
         output = widened(output.detach())
@@ -86,19 +86,26 @@ class Likelihood:
         """Skip the gradient where it is not needed: over a vocabulary, it costs as much as a small model's step."""
         if self.is_softmax:
             softmax = Softmax(self.loss, widened(output.detach()), target, self.mixed[0])
-            return softmax, _softmax_counts(softmax)
+            return softmax, self._softmax_counts(softmax)
         at, hessian = self.derivatives(output, target)
         return hessian, self.counts(at, hessian)
 
     def counts(self, at: Derivatives, hessian: Hessian) -> Counts:
         if isinstance(hessian, Softmax):
-            return _softmax_counts(hessian)
+            return self._softmax_counts(hessian)
         used = (at.gradient.nan_to_num(0) != 0) | (hessian.diagonal > 0)
         if self.is_classifier and not used.all():  # A saturated logit looks masked.
             used |= Derivatives(self.loss, torch.zeros_like(at.gradient), at.target).gradient.nan_to_num(0) != 0
         if classes := [dim for dim in self.mixed if dim > 0]:
             used = used.any(classes)
         return Counts(len(at.gradient), used.numel(), int(used.count_nonzero()))
+
+    def _softmax_counts(self, hessian: Softmax) -> Counts:
+        rows, unmasked = len(hessian.shares), int(hessian.shares.count_nonzero())
+        if unmasked:
+            return Counts(rows, unmasked / float(hessian.shares.sum()), unmasked)
+        # No share shows the denominator. It is all positions, unless the loss sums over those of a row.
+        return Counts(rows, hessian.shares.numel() if "unmasked" in self.means_over else rows, 0)
 
     def _value(self, output: Tensor, target: Tensor) -> float:
         """Return the loss, or NaN if it does not take these shapes."""
@@ -212,11 +219,6 @@ class Likelihood:
                 self.means_over = ("unmasked", "terms")
             elif math.isclose(growth, 2 ** (output.ndim - 1), rel_tol=TOLERANCE):
                 self.means_over = ("rows",)
-
-
-def _softmax_counts(hessian: Softmax) -> Counts:
-    unmasked, total = int(hessian.shares.count_nonzero()), float(hessian.shares.sum())
-    return Counts(len(hessian.shares), unmasked / total if unmasked else 0, unmasked)
 
 
 def refuse_indefinite(hessian: Hessian) -> None:

@@ -20,7 +20,7 @@ from torchprior.curvature.symmetry import refuse_asymmetry
 from torchprior.kernels.batch import widened
 
 ENDLESS = 2  # A loader that passes its length, if it has one, and this many times dataset_size, is not read on.
-FIRST_BATCHES = 16  # tried for one with a finite loss, since all the targets in a batch may be masked
+FIRST_BATCHES = 16  # tried for one with a loss to go by, since all the targets in a batch may be masked
 DRIFT = 1e-4  # the relative difference in squared weights at which ranks hold different models
 
 
@@ -121,7 +121,7 @@ class Objective:
         for batch in batches:
             read.append(batch)
             output, target = self.forward(batch)
-            if Likelihood.is_finite(loss_fn, output, target) or len(read) == FIRST_BATCHES:
+            if 0 < abs(Likelihood.first_value(loss_fn, output, target)) < math.inf or len(read) == FIRST_BATCHES:
                 break
         if not read:
             raise _wrong_size(dataset_size, "0")

@@ -21,7 +21,7 @@ DOUBTED_UNTIL, LEAST_SHARE, BEYOND_DOUBT = 0.7, 0.2, 3.0  # this share of the fu
 # With many rows the strengths are small beside a minibatch's gradient, and would not remove a network's random first
 # weights in time. So the groups are also scaled down at this rate. What the data support grows back between updates.
 WITHERING = 12.0
-DECAY = 2.0  # times the strength that just stops the later layers from growing. At 1, fewer runs were exact.
+DECAY = 2.0  # times the strength that would just stop the later layers from growing
 # A model that fits the noise hides it. So the dispersion falls from that of a constant by no more than these factors,
 FALL, CROWDED_FALL = 1e-3, 0.03
 CROWDED = 0.5  # the second while the free weights are more than this share of the observations.
@@ -39,7 +39,7 @@ class Noise(NamedTuple):
     def after(self, pulls: Pulls, observations: float, progress: float) -> "Noise":
         absorbed = min(float(pulls.freedom[pulls.effect > 0].sum()) / observations, CROWDED)
         measured, least = pulls.dispersion / (1 - absorbed), pulls.unfitted * FALL**progress
-        if is_crowded(pulls, pulls.effect > 0, observations):
+        if is_crowded(pulls.breadth[pulls.effect > 0], observations):
             least = max(least, (self.last or pulls.unfitted) * CROWDED_FALL ** max(progress - self.progress, 0))
         return Noise(min(max(measured, least), pulls.unfitted / (1 - absorbed)), progress)
 
@@ -52,8 +52,8 @@ class Pressure(NamedTuple):
     withering: Tensor  # the fall in the logarithm of each group's size, per unit of progress
 
 
-def is_crowded(pulls: Pulls, free: Tensor, observations: float) -> bool:
-    return float(pulls.breadth[free].sum()) > CROWDED * observations
+def is_crowded(degrees: Tensor, observations: float) -> bool:
+    return float(degrees.sum()) > CROWDED * observations
 
 
 def has_stragglers(pulls: Pulls, kept: Tensor) -> bool:
@@ -86,15 +86,23 @@ def pressure(candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion:
     return Pressure(strengths, penalty, WITHERING * share * (1 - promise / FADED).clamp(min=0) * ~candidates.exempt)
 
 
-def judge(objective: Objective, candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float) -> Verdict:
+def degrees_of_freedom(
+    objective: Objective, candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float
+) -> Tensor:
+    """Return the number of directions in which each group can have fitted the noise."""
+    if not escapes.powers:
+        return pulls.breadth
+    sizes = candidates.sizes.to(pulls.breadth)
+    worth = objective.mean(_pull_at_zero(candidates, pulls) / pulls.excess / dispersion / candidates.limits(sizes))
+    if has_stragglers(pulls, worth > 1):
+        return sizes
+    # A network's units do much the same, and the decay has kept the fit from using their differences.
+    return pulls.breadth * (pulls.freedom / pulls.breadth) ** (escapes.room / 2)
+
+
+def judge(objective: Objective, candidates: Candidates, pulls: Pulls, degrees: Tensor, dispersion: float) -> Verdict:
     """Keep the groups on which the data would pull hard enough if they were at zero."""
-    chi_square = torch.where(pulls.effect > 0, _without(pulls), pulls.chi_square(candidates, pulls.gradient))
-    degrees = pulls.breadth
-    if escapes.powers:
-        # A network's units do much the same. A search that has converged keeps a fit from using their differences.
-        sizes = candidates.sizes.to(degrees)
-        beyond_doubt = objective.mean(chi_square / pulls.excess / dispersion / candidates.limits(sizes)) > 1
-        degrees = sizes if has_stragglers(pulls, beyond_doubt) else (pulls.breadth * pulls.freedom).sqrt()
+    chi_square = _pull_at_zero(candidates, pulls)
     limits = candidates.limits(degrees)
     worth = objective.mean((chi_square / pulls.excess / dispersion / limits).nan_to_num(0))
     # That is by the model's slopes, which a wiggle through the noise makes steep. So the weakest must also show it.
@@ -104,6 +112,10 @@ def judge(objective: Objective, candidates: Candidates, pulls: Pulls, escapes: E
         worth[weakest] = objective.mean(torch.fmin(worth[weakest], shown.clamp(min=0)))
     thresholds = (limits / degrees).sqrt()
     return Verdict((worth > 1) | candidates.exempt, worth.sqrt() * thresholds, thresholds)
+
+
+def _pull_at_zero(candidates: Candidates, pulls: Pulls) -> Tensor:
+    return torch.where(pulls.effect > 0, _without(pulls), pulls.chi_square(candidates, pulls.gradient))
 
 
 def _without(pulls: Pulls) -> Tensor:

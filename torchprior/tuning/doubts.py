@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchprior.tuning import annealing
-from torchprior.tuning.candidates import Candidates, Verdict
+from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.pulls import Pulls
 
 EXACT_FIT = 0.1  # of the assumed dispersion. A model that leaves less has learned the targets by heart.
@@ -48,9 +48,8 @@ class Movement(NamedTuple):
         return Movement(float(left.max()), (self.total or 0) + abs(float(found.max()) / self.largest - 1))
 
 
-def at_verdict(pulls: Pulls, verdict: Verdict, dispersion: float, observations: float, movement: Movement) -> list[str]:
-    kept = verdict.kept
-    fits_noise = pulls.dispersion < EXACT_FIT * dispersion or annealing.is_crowded(pulls, kept, observations)
+def at_verdict(pulls: Pulls, kept: Tensor, is_crowded: bool, dispersion: float, movement: Movement) -> list[str]:
+    fits_noise = is_crowded or pulls.dispersion < EXACT_FIT * dispersion
     signs = {
         FITS_NOISE: fits_noise and bool(kept.any()),
         TOO_SLOW: annealing.has_stragglers(pulls, kept),

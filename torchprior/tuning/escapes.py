@@ -17,6 +17,7 @@ from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.pulls import ROWS
 
 LEAST_POWER = 0.05  # Biases, and weights before a normalisation, have less.
+LEAST_ROOM = 0.25  # Even one hidden layer can learn by heart, in a long run on full batches.
 
 
 class Escapes(NamedTuple):
@@ -46,5 +47,5 @@ def find(objective: Objective, candidates: Candidates) -> Escapes:
         )
     slopes = objective.mean(slopes.nan_to_num(0, 0, 0).clamp(0, 1))
     powers = {param: power for param, power in zip(others, slopes.tolist(), strict=True) if power > LEAST_POWER}
-    count = sum(param.numel() for param in others) if powers else 0
-    return Escapes(powers, count / (count + objective.observations))
+    count = sum(param.numel() for param in others)
+    return Escapes(powers, max(count / (count + objective.observations), LEAST_ROOM) if powers else 0.0)

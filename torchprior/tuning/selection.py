@@ -155,9 +155,10 @@ class SelectionTuner:
             self._noise = self._noise.after(found, objective.observations, progress)
         dispersion, ways = self._dispersion(found), escapes.find(objective, candidates)
         if is_last:
-            verdict = annealing.judge(objective, candidates, found, ways, dispersion)
-            doubted = doubts.at_verdict(found, verdict, dispersion, objective.observations, self._movement)
-            self._decide(epoch, verdict, doubted)
+            degrees = annealing.degrees_of_freedom(objective, candidates, found, ways, dispersion)
+            verdict = annealing.judge(objective, candidates, found, degrees, dispersion)
+            is_crowded = annealing.is_crowded(degrees[verdict.kept], objective.observations)
+            self._decide(epoch, verdict, doubts.at_verdict(found, verdict.kept, is_crowded, dispersion, self._movement))
         else:
             strengths, penalty, withering = annealing.pressure(candidates, found, ways, dispersion, progress)
             if ways.powers:

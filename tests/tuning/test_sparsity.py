@@ -163,6 +163,25 @@ def test_the_prior_and_the_cuts_speed_up_only_where_there_are_weights_to_spare()
     assert halfway(useful=4) == pytest.approx((1 / (1 - 0.95 * 0.98), 1 - 0.02**0.75))
 
 
+def test_once_the_prior_leads_it_rises_no_more_and_the_smallest_weights_go():
+    torch.manual_seed(0)
+    model, x = nn.Linear(200, 1), torch.randn(400, 16, 200) * (torch.arange(200) < 8)
+    data = list(zip(x, x.sum(2, keepdim=True) + torch.randn(400, 16, 1), strict=True))
+    priors, optimizer = attach(model, LAPLACE, on=WEIGHTS), ADAM(model.parameters())
+    priors.bind(optimizer)
+    tuner, cuts = SparsityTuner(priors, 0.98, steps=400), 0
+    go_on(model, optimizer, tuner, data[:150])
+    for batch in data[150:299]:  # The last cut comes at step 300.
+        train(model, optimizer, [batch])
+        before = model.weight.detach().clone()
+        tuner.step()
+        if (gone := model.weight != before).any():
+            cuts += 1
+            assert not model.weight[gone].any() and before[gone].abs().max() < before[model.weight != 0].abs().min()
+    levels = [row["multiplier"] for row in tuner.history[25:]]
+    assert cuts and levels == sorted(levels, reverse=True)
+
+
 @pytest.mark.parametrize("steps", [2, 7, 40])
 def test_rare_calls_reach_the_target_or_raise(steps):
     raised = []

@@ -63,10 +63,10 @@ def _root_sums(term: Term, squares: Tensor) -> Tensor:
     return squares.sum_to_size(_groups(term).shape(squares.shape)).sqrt_()
 
 
-def _ranks(term: Term, sensitivity: Sensitivity) -> Tensor:
+def _ranks(term: Term, sensitivity: Sensitivity | None) -> Tensor:
     """Rank by the second-order cost of a cut. Zeros come before all else, and by how hard the data pull on them."""
     at_loc, squares = sizes(term) == 0, term.distance().square_()
-    for factor in sensitivity.mean_squares():
+    for factor in sensitivity.mean_squares() if sensitivity else ():
         squares *= sharding.own_part(factor, term.param, term.param.shape)
     ranks = counting.as_ranks(_root_sums(term, squares))
     del squares
@@ -76,17 +76,23 @@ def _ranks(term: Term, sensitivity: Sensitivity) -> Tensor:
 
 
 def cut(
-    sensitivities: Mapping[Term, Sensitivity], count: int, target: float, blocks: Blocks | None
+    sensitivities: Mapping[Term, Sensitivity], count: int, target: float, blocks: Blocks | None, by_size: bool = False
 ) -> dict[Term, Tensor]:
-    """Leave at least ``count`` groups at ``loc``, and return the marks of exactly that many."""
-    ranks = {term: _ranks(term, sensitivity) for term, sensitivity in sensitivities.items()}
+    """Leave at least ``count`` groups at ``loc``, and return the marks of exactly that many.
+
+    ``by_size`` takes the smallest, and moves no others.
+    """
+    ranks = {term: _ranks(term, None if by_size else sensitivity) for term, sensitivity in sensitivities.items()}
     if blocks:
         for term in ranks:
             blocks.protect(term, ranks[term])
     cuts = _choose(ranks, count, target)
     del ranks
     for term, marks in cuts.items():
-        _apply(term, sensitivities[term], marks)
+        if not by_size:
+            _make_up(term, sensitivities[term], marks)
+        w = sharding.local(term.param)
+        torch.where(marks, tensor_like(term.placed()[term.centred].loc, w), w, out=w)
     return cuts
 
 
@@ -103,14 +109,13 @@ def _choose(ranks: Mapping[Term, Tensor], count: int, target: float) -> dict[Ter
             ranks[term].masked_fill_(~counting.lowest({term: ranks[term]}, allowed[term])[term], counting.HIGHEST)
 
 
-def _apply(term: Term, sensitivity: Sensitivity, marks: Tensor) -> None:
-    """Put the marked groups at ``loc``, and move the rest of the tensor to make up for them."""
+def _make_up(term: Term, sensitivity: Sensitivity, marks: Tensor) -> None:
+    """Move the rest of the tensor to make up for the marked groups."""
     param, w = term.param, sharding.local(term.param)
     change = sensitivity.compensation(
         sharding.gathered(term.distance(), param, param.shape), sharding.gathered(marks, param, term.group_shape())
     )
     w += sharding.own_part(change, param, param.shape)
-    torch.where(marks, tensor_like(term.placed()[term.centred].loc, w), w, out=w)
 
 
 def revive(term: Term, marks: Tensor) -> None:

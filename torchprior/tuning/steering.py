@@ -37,6 +37,7 @@ class Share(NamedTuple):
 
     reached: float = 1.0  # the density when the prior was last ahead of the cuts
     throttle: float = 1.0  # It falls while the prior alone gives too many zeros.
+    most: float = math.inf  # the highest level from now on
 
     @property
     def value(self) -> float:
@@ -46,7 +47,8 @@ class Share(NamedTuple):
         """Return the next share, given the density now and the share of zeros that the last cut left."""
         least = least_density(target)
         change = max(FALL, min(density / min(least, 1 - cut), RISE))
-        return Share(max(density, least) if density < 1 - cut else self.reached, min(1, self.throttle * change))
+        reached = max(density, least) if density < 1 - cut else self.reached
+        return Share(reached, min(1, self.throttle * change), self.most)
 
 
 class Balance(NamedTuple):

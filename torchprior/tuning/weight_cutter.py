@@ -29,10 +29,14 @@ class WeightCutter:
     def goal(self, left: float) -> float:
         """Return the share of zeros to cut to, given the share of the ramp that is left."""
         goal, final = self._target * (1 - left**3), 1 - self._target
-        if left and self._share.reached <= steering.least_density(self._target):
+        if left and self._prior_leads():
             # The prior has done the easy part early. Spread the hard part over more steps, by falling in proportion.
             return max(goal, 1 - final ** (1 - left**2))
         return goal
+
+    def _prior_leads(self) -> bool:
+        """Say whether the prior alone has given all the zeros that it may, as it does from scratch at a high rate."""
+        return self._share.reached <= steering.least_density(self._target)
 
     def observe(self, chosen: Iterable[Term], grad_scale: Tensor | None, uncut: bool) -> None:
         """Read the gradients of ``chosen``. ``uncut`` says that no cut has set the strengths yet."""
@@ -51,13 +55,19 @@ class WeightCutter:
         total = sum(map(cutting.groups_in, terms))
         zeros = total - sum(balance.nonzero for balance in balances.values())
         self._share = self._share.after(1 - zeros / total, earlier, self._target)
-        level = steering.level_at(self._share.value, balances)
+        level = min(steering.level_at(self._share.value, balances), self._share.most)
+        if leads := self._prior_leads():
+            # The few weights that are left have large gradients, and a share of those would shrink them too hard.
+            self._share = self._share._replace(most=level)
+        # Where the prior leads, a weight's size shows its worth, and the optimizer soon makes up for a small cut.
+        by_size = leads and rounds <= 1 and not last
 
         wanted = round(goal * total)
         if wanted > zeros:
             for left in range(rounds - 1, 0, -1):
-                cutting.cut(sensitivities, wanted - (wanted - zeros) * left**2 // rounds**2, self._target, blocks)
-        for term, cut in cutting.cut(sensitivities, wanted, self._target, blocks).items():
+                count = wanted - (wanted - zeros) * left**2 // rounds**2
+                cutting.cut(sensitivities, count, self._target, blocks)
+        for term, cut in cutting.cut(sensitivities, wanted, self._target, blocks, by_size).items():
             if last:
                 cutting.revive(term, cut)
             self._terms.hold(term, cut if last else None)

@@ -13,7 +13,7 @@ from torchprior.curvature.products import Jacobian
 from torchprior.tuning.candidates import Candidates
 
 ROWS = 256  # in one backward pass. Larger pieces need more draws each, and smaller ones more passes.
-FEWEST_DRAWS = 2  # for each piece. Where that would make more than are wanted, the pieces are larger.
+FEWEST_DRAWS, USUAL_DRAWS = 2, 4  # for each piece. With many rows the pieces grow to have the second, if they fit.
 CONSTANT = 1e-6  # An input that varies by less than this share of its square only repeats the bias.
 MOST_EXCESS = 4.0  # of the seen noise's variance over the assumed. More comes from the effect of a rare input itself.
 
@@ -48,7 +48,7 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
     effect, overlap = (torch.zeros_like(candidates.sizes, dtype=distances[0].dtype) for _ in range(2))
     moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
     constants: dict[torch.Size, Tensor] = {}  # One output serves all the batches, which may be sorted by their targets.
-    for batch in objective.batches(max(ROWS, int(FEWEST_DRAWS * objective.rows / draws))):
+    for batch in objective.batches(max(ROWS, int(USUAL_DRAWS * objective.rows / draws))):
         output, target = objective.forward(batch)
         share, jacobian = summed.Summed(objective, output, target), Jacobian(output, centring.params)
         moments.append(share.moments)

@@ -174,10 +174,11 @@ class Search:
             stiffness = torch.linalg.inv(inverse[own][:, own])
             alone = stiffness @ inverse[own]  # the group's columns, less what the others can stand in for
             excess = max(1, float(at.seen_variance(columns, alone) / stiffness.trace() / at.dispersion))
-            if self._likelihood.is_quadratic:
-                without = float(at.losses(columns, -at.weights[columns][own][None] @ alone))
-            else:
-                without = self._fit(others, at.weights).at.loss
+            move = -at.weights[columns][own] @ alone  # to the best weights without the group, for a quadratic loss
+            without = float(at.losses(columns, move[None]))
+            if not self._likelihood.is_quadratic:
+                start = at.weights.index_add(0, columns, move) if without < math.inf else at.weights
+                without = self._fit(others, start).at.loss
             saved = self._deviance(at, at.loss + max(without - at.loss, 0) / excess) - self._deviance(at, at.loss)
             worth[group] = saved / flattery / (self._price(fit.kept) - self._price(others))
         return worth

@@ -4,6 +4,7 @@ import argparse
 import gzip
 import math
 import multiprocessing
+import os
 from functools import cache
 from pathlib import Path
 
@@ -74,6 +75,7 @@ def arguments(description, files):
 
 def in_parallel(function, jobs, workers):
     """Map over jobs in processes of one thread each, so that a job's processor time is its own."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the workers' NumPy, whose idle threads would count
     context = multiprocessing.get_context("spawn")
     with context.Pool(workers, _one_thread) as pool:
         yield from pool.imap(function, jobs)

@@ -23,8 +23,8 @@ LARGE = 1 << 20  # elements in a batch
 REDUCE, APPLY, BOTH = (0,), (1,), (0, 1)  # the passes over groups
 
 
-class Job(NamedTuple):
-    """What ``cpu_loops`` calls a job, kept from one launch to the next."""
+class Launch(NamedTuple):
+    """A kernel and its arguments, laid out as ``cpu_loops`` describes. They are kept from one call to the next."""
 
     kernel: Any
     words: array
@@ -37,7 +37,7 @@ class NumbaBatch(TableBatch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         super().__init__(weights, items)
         self._size = sum(w.numel() for w in weights)
-        self._jobs: dict[tuple, Job] = {}
+        self._launches: dict[tuple, Launch] = {}
         self._last_scale = 1.0
         self._lent: dict[int, tuple[np.ndarray, weakref.ref]] = {}
 
@@ -89,31 +89,31 @@ class NumbaBatch(TableBatch):
         if skip is not None and skip.tolist():
             return 0.0
         key = op, passes, threads.available() if self._size >= threads.GRAIN else 1
-        # A job is taken out while it runs, so that another thread would make its own.
-        kernel, job, address, numbers, _ = kept = self._jobs.pop(key, None) or self._new_job(*key)
+        # It is taken out while it runs, so that another thread would make its own.
+        kernel, words, address, numbers, _ = kept = self._launches.pop(key, None) or self._new_launch(*key)
         factor: Any = scale if isinstance(scale, float) else scale.tolist()
-        job[0], numbers[0], numbers[1] = 0, multiplier, factor
+        words[0], numbers[0], numbers[1] = 0, multiplier, factor
         if dither is not None and self.dtype in SPACING:
             numbers[2], numbers[3] = dither * SPACING[self.dtype], SPACING[self.dtype]
         if sums:
-            job[5] = sums
+            words[5] = sums
         if pointers:
-            job[6:] = array("q", pointers)
+            words[6:] = array("q", pointers)
         if key[2] == 1:
             kernel.ctypes(address)
         else:
             threads.run(kernel, address, key[2])
         total = numbers[4] if key[2] == 1 else sum(numbers[4:])
-        self._jobs[key] = kept
+        self._launches[key] = kept
         return total
 
-    def _new_job(self, op: Op, passes: tuple[int, ...], tickets: int) -> Job:
+    def _new_launch(self, op: Op, passes: tuple[int, ...], tickets: int) -> Launch:
         kernel = _kernel(op, self.dtype, passes if self.grouped else (), self.variant)
         numbers = array("d", [1.0, 1.0, 0.0, 1.0] + [0.0] * tickets)
         sums = array("d" if self.wide == torch.float64 else "f", [0]) * (3 * self.groups * (passes == BOTH))
         rows, addresses = len(self.items), (self.table.data_ptr(), numbers.buffer_info()[0], sums.buffer_info()[0])
         words = array("q", [0, tickets, rows, *addresses] + [0] * rows)
-        return Job(kernel, words, words.buffer_info()[0], numbers, sums)
+        return Launch(kernel, words, words.buffer_info()[0], numbers, sums)
 
 
 @cache

@@ -14,7 +14,8 @@ from torchprior.core.term import linked
 from torchprior.core.terms import Terms
 from torchprior.priors.posterior import Share, precision_of
 
-INTERVAL = 32  # steps between looks, after the first few. A look costs a third of a small model's step.
+# Calls of penalty() between looks, after the first few. It is odd, since every second call may be only for a log.
+INTERVAL = 31
 _IN_GRADIENTS: "weakref.WeakSet[Terms]" = weakref.WeakSet()  # since the last step of any optimizer that holds them
 
 

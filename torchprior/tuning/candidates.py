@@ -63,7 +63,7 @@ class Candidates:
 
     def norms(self) -> Tensor:
         """Return each group's distance from ``loc``."""
-        return self.sums(term.distance().square() for term in self.terms).sqrt()
+        return self._joined(grouping.norms() for grouping in self._groupings)
 
     def spread(self, values: Tensor, rest: Any = 0) -> list[Tensor]:
         """Given a value per group, return one per slice of each term, with ``rest`` for slices in no group."""

@@ -107,6 +107,6 @@ def _on_cpu(outputs: Tensor) -> Tensor:
 
 
 def _bent(share: summed.Summed, rows: Tensor) -> Tensor:
-    if share.diagonal is not None:
-        return rows * _on_cpu(share.diagonal[None])
+    if (diagonal := share.diagonal) is not None:
+        return rows * _on_cpu(diagonal[None])
     return _on_cpu(share.times(_as_outputs(share, rows))) if len(rows) else rows

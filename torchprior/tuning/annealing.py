@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from torchprior.curvature.objective import Objective
+from torchprior.tuning import removal
 from torchprior.tuning.candidates import Candidates, Verdict
 from torchprior.tuning.escapes import Escapes
-from torchprior.tuning.pulls import Pulls, savings
+from torchprior.tuning.leftovers import Leftovers
+from torchprior.tuning.pulls import Pulls
 
 # A network must learn what an input is for before the input can prove itself, so the strengths start low.
 FIRST_SHARE, FULL_AT = 0.1, 0.7  # of the full strength, and the progress at which they have it
@@ -27,6 +29,8 @@ FALL, CROWDED_FALL = 1e-3, 0.03
 CROWDED = 0.5  # the second while the free weights are more than this share of the observations.
 STRAGGLERS, FEWEST_STRAGGLERS = 0.5, 3  # Of the rejected groups, minibatches keep fewer than this share off zero.
 LOUD = 25  # times the median effect, which random first weights on inputs in like units do not reach
+# A network can fit a few outliers through any input. So what a group saves must be spread over this many rows,
+FEWEST_ROWS, RARE = 50, 2  # or over 1 / RARE of those on which a rare input is large.
 MOST_TRIED = 16  # groups that are really taken out at the verdict. Each costs a forward pass over the data.
 
 
@@ -72,18 +76,21 @@ def hushing(candidates: Candidates, pulls: Pulls) -> Tensor | None:
     return torch.where(is_loud, usual / pulls.effect, 1).sqrt() if is_untrained and usual and is_loud.any() else None
 
 
-def pressure(candidates: Candidates, pulls: Pulls, escapes: Escapes, dispersion: float, progress: float) -> Pressure:
+def pressure(
+    candidates: Candidates, pulls: Pulls, escapes: Escapes, left: Leftovers, dispersion: float, progress: float
+) -> Pressure:
     """Give each group the pull that noise seldom reaches, faded as the group proves itself."""
-    noise = (dispersion * pulls.trace * candidates.limits(pulls.freedom) / pulls.freedom).sqrt() * ~candidates.exempt
+    noise = (dispersion * pulls.trace * candidates.limits(pulls.freedom) / pulls.freedom).sqrt()
     # A promise is what a group would prove once fitted. An effect that raises the loss, as at random, proves nothing.
     chi_squares = torch.stack([_without(pulls), torch.fmin(pulls.effect, _without(pulls))])
     promise, proof = (chi_squares / dispersion / candidates.limits(pulls.breadth)).nan_to_num(0).sqrt()
     share = FIRST_SHARE ** max(1 - progress / FULL_AT, 0)
     least = min(share, LEAST_SHARE * escapes.room) * (progress < DOUBTED_UNTIL) * (BEYOND_DOUBT / proof).clamp(max=1)
-    strengths = noise * torch.fmax(share * (1 - proof / FADED), least)
+    is_pressed = ~(candidates.exempt | left.judge(candidates.exempt | (proof > FADED)).kept)
+    strengths = is_pressed * noise * torch.fmax(share * (1 - proof / FADED), least)
     # Only groups that fit something count, or the others' random first weights would keep a network from learning.
     penalty = DECAY * float((strengths * candidates.norms() * proof.clamp(max=1).square()).sum())
-    return Pressure(strengths, penalty, WITHERING * share * (1 - promise / FADED).clamp(min=0) * ~candidates.exempt)
+    return Pressure(strengths, penalty, WITHERING * share * (1 - promise / FADED).clamp(min=0) * is_pressed)
 
 
 def degrees_of_freedom(
@@ -100,18 +107,25 @@ def degrees_of_freedom(
     return pulls.breadth * (pulls.freedom / pulls.breadth) ** (escapes.room / 2)
 
 
-def judge(objective: Objective, candidates: Candidates, pulls: Pulls, degrees: Tensor, dispersion: float) -> Verdict:
-    """Keep the groups on which the data would pull hard enough if they were at zero."""
+def judge(
+    objective: Objective, candidates: Candidates, pulls: Pulls, left: Leftovers, degrees: Tensor, dispersion: float
+) -> Verdict:
+    """Keep the groups on which the data would pull hard enough if they were at zero, or that the errors need."""
     chi_square = _pull_at_zero(candidates, pulls)
     limits = candidates.limits(degrees)
     worth = objective.mean((chi_square / pulls.excess / dispersion / limits).nan_to_num(0))
     # That is by the model's slopes, which a wiggle through the noise makes steep. So the weakest must also show it.
     passed = ((worth > 1) & (pulls.effect > 0) & ~candidates.exempt).nonzero().flatten()
     if len(weakest := passed[worth[passed].argsort(stable=True)[:MOST_TRIED]]):
-        shown = savings(objective, candidates, weakest).to(worth) / (pulls.excess * dispersion * limits)[weakest]
+        needed = pulls.excess * dispersion * limits
+        most = needed * (RARE * left.concentration()).clamp(min=1 / FEWEST_ROWS)
+        shown, spread = removal.savings(objective, candidates, weakest, most[weakest]).to(worth) / needed[weakest]
+        shown = torch.where(spread > 1, shown, spread)
         worth[weakest] = objective.mean(torch.fmin(worth[weakest], shown.clamp(min=0)))
     thresholds = (limits / degrees).sqrt()
-    return Verdict((worth > 1) | candidates.exempt, worth.sqrt() * thresholds, thresholds)
+    kept = (worth > 1) | candidates.exempt
+    verdict = Verdict(kept, worth.sqrt() * thresholds, thresholds)
+    return verdict if left.is_empty else verdict.or_else(removal.leftovers(objective, candidates, ~kept).judge(kept))
 
 
 def _pull_at_zero(candidates: Candidates, pulls: Pulls) -> Tensor:

@@ -23,6 +23,10 @@ class Verdict(NamedTuple):
     scores: Tensor
     thresholds: Tensor
 
+    def or_else(self, other: "Verdict") -> "Verdict":
+        """Also keep what only ``other`` does, with its scores."""
+        return Verdict(*(torch.where(other.kept & ~self.kept, b, a) for a, b in zip(self, other, strict=True)))
+
 
 class Candidates:
     """All the groups under the sparse priors.
@@ -40,6 +44,7 @@ class Candidates:
                 "SelectionTuner needs a sparse prior on trainable parameters: a LaplacePrior, ElasticNetPrior or "
                 "GroupLaplacePrior."
             )
+        self.significance = significance
         self.terms = [term for grouping in self._groupings for term in grouping.terms]
         self.dtype = wide_dtype(self.terms[0].param.dtype)
         self._counts = [math.prod(grouping.shape) for grouping in self._groupings]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchprior.tuning import annealing
 from torchprior.tuning.candidates import Candidates
+from torchprior.tuning.leftovers import Leftovers
 from torchprior.tuning.pulls import Pulls
 
 EXACT_FIT = 0.1  # of the assumed dispersion. A model that leaves less has learned the targets by heart.
@@ -30,6 +31,10 @@ HARDLY_MOVED = (
 NOT_CONVERGED = (
     "the fit has not converged: the data still pull on the kept weights. Train for longer, let the learning rate "
     "decay, and bring the inputs to like units"
+)
+UNLEARNED = (
+    "the network has learned less than half the effect of an input that was kept. Train for longer, raise the learning "
+    "rate, or standardise the inputs and targets"
 )
 MISSED = "the data pull hard on an input that was dropped. Train for longer, so that the search can converge"
 AT_VERDICT = FITS_NOISE, TOO_SLOW, HARDLY_MOVED  # More training can settle the others, but not these.
@@ -58,7 +63,9 @@ def at_verdict(pulls: Pulls, kept: Tensor, is_crowded: bool, dispersion: float, 
     return [doubt for doubt, is_seen in signs.items() if is_seen]
 
 
-def at_end(candidates: Candidates, pulls: Pulls, kept: Tensor, dispersion: float, of_priors: list[Tensor]) -> list[str]:
+def at_end(
+    candidates: Candidates, pulls: Pulls, left: Leftovers, kept: Tensor, dispersion: float, of_priors: list[Tensor]
+) -> list[str]:
     """``of_priors`` is the gradient of the smooth priors, which balances the data's in a fit that has converged."""
     if not pulls.is_finite():
         return [NOT_CONVERGED]
@@ -68,5 +75,11 @@ def at_end(candidates: Candidates, pulls: Pulls, kept: Tensor, dispersion: float
     noise = torch.where(kept, dispersion, max(dispersion, pulls.dispersion) * pulls.excess)
     is_pulled = chi_square > MARGIN * noise * candidates.limits(pulls.breadth)
     is_pulled &= chi_square > CLOSE**2 * torch.where(kept, pulls.effect, pulls.effect.max())
-    signs = {NOT_CONVERGED: (is_pulled & kept).any(), MISSED: (is_pulled & ~kept).any()}
+    errors = left.judge(candidates.exempt)
+    is_needed = errors.scores.square() > MARGIN * errors.thresholds.square()
+    signs = {
+        NOT_CONVERGED: (is_pulled & kept).any(),
+        UNLEARNED: (is_needed & kept & (errors.scores.square() > pulls.effect / dispersion)).any(),
+        MISSED: ((is_pulled | is_needed) & ~kept).any(),
+    }
     return [doubt for doubt, is_seen in signs.items() if is_seen]

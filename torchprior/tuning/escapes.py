@@ -23,6 +23,7 @@ LEAST_ROOM = 0.25  # Even one hidden layer can learn by heart, in a long run on 
 class Escapes(NamedTuple):
     powers: dict[Tensor, float]  # The pull on the candidates grows as this power of each such parameter's size.
     room: float  # for learning by heart, from 0 to 1: the other weights' share of them and the observations
+    is_network: bool  # The pull depends on some weights, if only on the candidates themselves.
 
     def decays(self, objective: Objective, penalty: float) -> dict[Tensor, float]:
         """Return the L2 strengths that push on each parameter as hard as its growth would raise ``penalty``."""
@@ -48,4 +49,6 @@ def find(objective: Objective, candidates: Candidates) -> Escapes:
     slopes = objective.mean(slopes.nan_to_num(0, 0, 0).clamp(0, 1))
     powers = {param: power for param, power in zip(others, slopes.tolist(), strict=True) if power > LEAST_POWER}
     count = sum(param.numel() for param in others)
-    return Escapes(powers, max(count / (count + objective.observations), LEAST_ROOM) if powers else 0.0)
+    return Escapes(
+        powers, max(count / (count + objective.observations), LEAST_ROOM) if powers else 0.0, size.requires_grad
+    )

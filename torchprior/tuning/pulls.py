@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchprior.curvature import scaling, summed
+from torchprior.curvature import summed
 from torchprior.curvature.objective import Objective
 from torchprior.curvature.products import Jacobian
 from torchprior.tuning.candidates import Candidates
+from torchprior.tuning.leftovers import Leftovers
 
 ROWS = 256  # in one backward pass. Larger pieces need more draws each, and smaller ones more passes.
 FEWEST_DRAWS, USUAL_DRAWS = 2, 4  # for each piece. With many rows the pieces grow to have the second, if they fit.
@@ -39,7 +41,9 @@ class Pulls(NamedTuple):
         return math.isfinite(self.dispersion + float(self.trace.sum() + self.slope.sum()))
 
 
-def measure(objective: Objective, candidates: Candidates, draws: int, *, with_excess: bool) -> Pulls:
+def measure(
+    objective: Objective, candidates: Candidates, draws: int, *, with_excess: bool, leftovers: Leftovers | None = None
+) -> Pulls:
     """Read the data once. Only a few draws are held at a time, and their squares are added up."""
     distances = [term.distance() for term in candidates.terms]
     centring = _Centring(objective, [term.param for term in candidates.terms])
@@ -49,9 +53,12 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
     moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
     constants: dict[torch.Size, Tensor] = {}  # One output serves all the batches, which may be sorted by their targets.
     for batch in objective.batches(max(ROWS, int(USUAL_DRAWS * objective.rows / draws))):
-        output, target = objective.forward(batch)
+        with leftovers.watching() if leftovers else nullcontext():
+            output, target = objective.forward(batch)
         share, jacobian = summed.Summed(objective, output, target), Jacobian(output, centring.params)
         moments.append(share.moments)
+        if leftovers:
+            leftovers.add(share.residuals)
         if objective.likelihood.has_noise:
             constant = constants.setdefault(output.shape[1:], output.detach().mean(0))
             unfitted.append(summed.Summed(objective, constant.expand_as(output), target).moments)
@@ -84,25 +91,6 @@ def measure(objective: Objective, candidates: Candidates, draws: int, *, with_ex
         dispersion=dispersion,
         unfitted=summed.dispersion(objective, unfitted or moments, centred=True),
     )
-
-
-@torch.no_grad()
-def savings(objective: Objective, candidates: Candidates, groups: Tensor) -> Tensor:
-    """Return twice the rise in the loss when each of these groups is put at zero."""
-    numbers = candidates.spread(torch.arange(len(candidates.sizes), device=groups.device), -1)
-    trials = [len(candidates.sizes), *groups.tolist()]  # The first takes out nothing.
-    losses, moments = [0.0] * len(trials), [torch.zeros(4, dtype=torch.float64, device="cpu") for _ in trials]
-    for batch in objective.batches(int(objective.rows)):
-        for index, group in enumerate(trials):
-            pairs = zip(candidates.terms, numbers, strict=True)
-            with scaling.moved({term.param: term.distance() * (own == group) for term, own in pairs}, -1):
-                share = summed.Summed(objective, *objective.forward(batch))
-            losses[index] += share.loss
-            moments[index] += share.moments
-    deviances = [2 * loss for loss in objective.totals(*losses)]
-    if objective.likelihood.has_noise:  # A bias would take up the mean error.
-        deviances = [objective.observations * summed.dispersion(objective, [each], centred=True) for each in moments]
-    return torch.tensor([each - deviances[0] for each in deviances[1:]], device="cpu")
 
 
 def _add(totals: Sequence[Tensor], values: Iterable[Tensor]) -> None:

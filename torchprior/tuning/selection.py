@@ -17,6 +17,7 @@ from torchprior.curvature.objective import Objective
 from torchprior.priors.values import outlasting
 from torchprior.tuning import annealing, doubts, escapes, lifecycle, pulls, stepwise
 from torchprior.tuning.candidates import Candidates, Verdict
+from torchprior.tuning.leftovers import Leftovers
 
 FORMAT = 1  # of the saved state
 UPDATES, VERDICT = 24, 0.8  # The last update comes after this share of the epochs, which leaves time to settle.
@@ -147,20 +148,20 @@ class SelectionTuner:
 
     def _anneal(self, epoch: int, is_last: bool) -> None:
         objective, candidates, progress = self._objective, self._candidates, min(epoch / max(self._schedule), 1)
-        found = pulls.measure(objective, candidates, FINAL_DRAWS if is_last else DRAWS, with_excess=is_last)
+        found, left, ways = self._measure(FINAL_DRAWS if is_last else DRAWS, with_excess=is_last)
         if not found.is_finite():
             _warn("the model's outputs are not finite, so the priors are left alone")
             return
         if objective.likelihood.has_noise:
             self._noise = self._noise.after(found, objective.observations, progress)
-        dispersion, ways = self._dispersion(found), escapes.find(objective, candidates)
+        dispersion = self._dispersion(found)
         if is_last:
             degrees = annealing.degrees_of_freedom(objective, candidates, found, ways, dispersion)
-            verdict = annealing.judge(objective, candidates, found, degrees, dispersion)
+            verdict = annealing.judge(objective, candidates, found, left, degrees, dispersion)
             is_crowded = annealing.is_crowded(degrees[verdict.kept], objective.observations)
             self._decide(epoch, verdict, doubts.at_verdict(found, verdict.kept, is_crowded, dispersion, self._movement))
         else:
-            strengths, penalty, withering = annealing.pressure(candidates, found, ways, dispersion, progress)
+            strengths, penalty, withering = annealing.pressure(candidates, found, ways, left, dispersion, progress)
             if ways.powers:
                 elapsed = (epoch - (self.history[-1]["epoch"] if self.history else 0)) / max(self._schedule)
                 before = candidates.norms()
@@ -170,6 +171,14 @@ class SelectionTuner:
             named = {name: decays[param] for name, param in self._named().items() if param in decays}
             self._record(epoch, int((found.effect > 0).sum()), decay=named)
             self._apply(objective.mean(strengths) / objective.size)
+
+    def _measure(self, draws: int, *, with_excess: bool) -> tuple[pulls.Pulls, Leftovers, escapes.Escapes]:
+        left = Leftovers(self._objective, self._candidates)
+        found = pulls.measure(self._objective, self._candidates, draws, with_excess=with_excess, leftovers=left)
+        ways = escapes.find(self._objective, self._candidates)
+        if not ways.is_network:
+            left.forget()
+        return found, left, ways
 
     def _dispersion(self, found: pulls.Pulls) -> float:
         # A classifier that has learned its labels by heart shows less than 1, though their noise is there.
@@ -205,11 +214,12 @@ class SelectionTuner:
     def _check(self) -> None:
         if self._kept is None:
             return  # The update has warned of the cause.
-        objective, row, self._is_checked = self._objective, self.history[-1], self._epoch >= self._epochs
+        objective, candidates, row = self._objective, self._candidates, self.history[-1]
+        self._is_checked = self._epoch >= self._epochs
         with objective.inspecting(self._epoch):
-            found = pulls.measure(objective, self._candidates, FINAL_DRAWS // 2, with_excess=True)
-            of_priors = [objective.size * self._terms.multiplier * _gradient(term) for term in self._candidates.terms]
-        late = doubts.at_end(self._candidates, found, self._kept, self._noise.last or 1.0, of_priors)
+            found, left, _ = self._measure(FINAL_DRAWS // 2, with_excess=True)
+            of_priors = [objective.size * self._terms.multiplier * _gradient(term) for term in candidates.terms]
+        late = doubts.at_end(candidates, found, left, self._kept, self._noise.last or 1.0, of_priors)
         row["doubts"] = (*(doubt for doubt in row["doubts"] if doubt in doubts.AT_VERDICT), *late)
         self._apply()
         for doubt in row["doubts"]:

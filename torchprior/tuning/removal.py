@@ -1,0 +1,60 @@
+"""What becomes of the fit when some groups are really put at zero."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchprior.curvature import scaling, summed
+from torchprior.curvature.objective import Objective
+from torchprior.tuning.candidates import Candidates
+from torchprior.tuning.leftovers import Leftovers
+
+
+@torch.no_grad()
+def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> Leftovers:
+    """Return the errors that a network makes without the groups in this mask."""
+    left = Leftovers(objective, candidates)
+    with _at_zero(candidates, groups):
+        for batch in objective.batches(int(objective.rows)):
+            with left.watching():
+                residuals = _output_and_residuals(objective, batch)[1]
+            left.add(residuals)
+    return left
+
+
+@torch.no_grad()
+def savings(objective: Objective, candidates: Candidates, groups: Tensor, most: Tensor) -> Tensor:
+    """Return twice the rise in the loss when each of these groups is put at zero, and that with no row above ``most``.
+
+    A row's rise is the move of its outputs times their mean slope on the way, which is exact for a squared error.
+    """
+    numbers, pieces = torch.arange(len(candidates.sizes), device=groups.device), []
+    for batch in objective.batches(int(objective.rows)):
+        (output, residuals), trials = _output_and_residuals(objective, batch), []
+        for group in groups:
+            with _at_zero(candidates, numbers == group):
+                other_output, other_residuals = _output_and_residuals(objective, batch)
+            move, slope = other_output - output, other_residuals + residuals
+            parts = torch.stack([move * slope, move, slope, torch.ones_like(move)])
+            trials.append(parts.reshape(4, len(move), -1).sum(2).cpu().double())
+        pieces.append(torch.stack(trials, 1))
+    rises, moves, slopes, counts = rows = torch.cat(pieces, 2)
+    if objective.likelihood.has_noise:  # A bias would take up the mean error.
+        sums = objective.total(rows.sum(2, keepdim=True))
+        mean_move, mean_slope = sums[1:3] / sums[3]
+        rises = rises - mean_move * slopes - mean_slope * moves + mean_move * mean_slope * counts
+    most = most.cpu()[:, None] / objective.copies
+    return objective.total(torch.stack([rises, rises.clamp(-most, most)]).sum(2))
+
+
+def _output_and_residuals(objective: Objective, batch: Any) -> tuple[Tensor, Tensor]:
+    output, target = objective.forward(batch)
+    residuals = summed.Summed(objective, output, target).residuals
+    return output.to(residuals, copy=True), residuals
+
+
+def _at_zero(candidates: Candidates, groups: Tensor) -> AbstractContextManager:
+    pairs = zip(candidates.terms, candidates.spread(groups, False), strict=True)
+    return scaling.moved({term.param: term.distance() * is_in for term, is_in in pairs}, -1)

@@ -42,18 +42,31 @@ def gains(cross: Tensor, columns: Tensor, diagonal: Tensor, gradient: Tensor) ->
 
 
 def inverse(hessian: Tensor) -> Tensor:
+    if (plain := _plain_inverse(hessian)) is not None:
+        return plain
     values, vectors = _eigen(hessian)
     return vectors / (values.clamp(min=0) + RIDGE) @ vectors.T
 
 
 def solve(hessian: Tensor, gradient: Tensor) -> Tensor:
     """Stay put in the directions that the data leave open."""
+    if (plain := _plain_inverse(hessian)) is not None:
+        return plain @ gradient
     values, vectors = _eigen(hessian)
     return vectors @ torch.where(values > REDUNDANT, gradient @ vectors / values, 0)
 
 
 def rank(hessian: Tensor) -> int:
     return int((_eigen(hessian)[0] > REDUNDANT).sum())
+
+
+def _plain_inverse(hessian: Tensor) -> Tensor | None:
+    """Return the inverse if no direction is open. That takes a fifth as long as the eigenvectors."""
+    root, failed = torch.linalg.cholesky_ex(hessian)
+    if failed:
+        return None
+    plain = torch.cholesky_inverse(root)
+    return plain if plain.diagonal() @ hessian.diagonal() < 1 / REDUNDANT else None  # That sums 1 / each eigenvalue.
 
 
 def _eigen(hessian: Tensor) -> tuple[Tensor, Tensor]:

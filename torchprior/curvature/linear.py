@@ -71,9 +71,9 @@ class Expansion:
             return self._whole.diagonal()
         return self._total([_bent(share, j).mul_(j).sum(1) for _, _, j, share in self._pieces])
 
-    def seen_variance(self, columns: Tensor, directions: Tensor) -> Tensor:
-        """Return the gradient's variance as the residuals show it, summed over the rows of ``directions``."""
-        return self._total([s.seen_variance(_as_outputs(s, directions @ j[columns])) for _, _, j, s in self._pieces])
+    def seen_variances(self, columns: Tensor, directions: Tensor) -> Tensor:
+        """Return the gradient's variance as the residuals show it, along each row of ``directions``."""
+        return self._total([s.seen_variances(_as_outputs(s, directions @ j[columns])) for _, _, j, s in self._pieces])
 
     def losses(self, columns: Tensor, moves: Tensor) -> Tensor:
         """Return the true loss after each row of ``moves``, or infinity where there is none."""

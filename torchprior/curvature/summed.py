@@ -56,10 +56,10 @@ class Summed:
         signs = signs_like(self.residuals.new_empty(_column(self.residuals)))
         return _dealt(signs * self.residuals * math.sqrt(self._copies), count, block)
 
-    def seen_variance(self, vectors: Tensor) -> Tensor:
-        """Return the gradient's variance as each row's own residuals show it, or 0, summed over ``vectors``."""
+    def seen_variances(self, vectors: Tensor) -> Tensor:
+        """Return the gradient's variance as each row's own residuals show it, or 0, along each of ``vectors``."""
         rows = (vectors * self.residuals).reshape(*vectors.shape[:2], -1).sum(2).cpu().double()
-        return self.has_own_noise * self._copies * rows.square().sum()
+        return self.has_own_noise * self._copies * rows.square().sum(1)
 
 
 def dispersion(objective: Objective, moments: Sequence[Tensor], *, centred: bool = False) -> float:

@@ -166,17 +166,29 @@ class Search:
     def _worth(self, fit: Fit) -> np.ndarray:
         """Return for each kept group the deviance that it saves over its price, allowing for unequal noise."""
         at, columns, worth = fit.at, self._columns(fit.kept), np.zeros(self._count)
-        groups, inverse = torch.from_numpy(self._groups)[columns], elimination.inverse(at.hessian(columns, columns))
+        if not fit.kept.any():
+            return worth
+        groups, hessian = torch.from_numpy(self._groups)[columns], at.hessian(columns, columns)
+        inverse = elimination.inverse(hessian)
         # A classifier's deviance flatters each weight as their number nears the bits that its labels still hold.
         flattery = 1 + len(columns) / max(at.loss / math.log(2), len(columns), 1) * self._likelihood.is_classifier
-        for group in fit.kept.nonzero()[0]:
-            own, others = groups == group, self._without(fit.kept, group)
+        directions, moves = torch.zeros_like(inverse), inverse.new_zeros(int(fit.kept.sum()), len(columns))
+        traces = []
+        for group, move in zip(fit.kept.nonzero()[0], moves, strict=True):
+            own = groups == group
             stiffness = torch.linalg.inv(inverse[own][:, own])
-            alone = stiffness @ inverse[own]  # the group's columns, less what the others can stand in for
-            excess = max(1, float(at.seen_variance(columns, alone) / stiffness.trace() / at.dispersion))
-            move = -at.weights[columns][own] @ alone  # to the best weights without the group, for a quadratic loss
-            without = float(at.losses(columns, move[None]))
-            if not self._likelihood.is_quadratic:
+            directions[own] = stiffness @ inverse[own]  # the group's columns, less what the others can stand in for
+            move -= at.weights[columns][own] @ directions[own]  # to the best weights without it, for a quadratic loss
+            traces.append(float(stiffness.trace()))
+        variances, losses = at.seen_variances(columns, directions), at.losses(columns, moves).tolist()
+        for group, move, trace, without in zip(fit.kept.nonzero()[0], moves, traces, losses, strict=True):
+            others = self._without(fit.kept, group)
+            excess = max(1, float(variances[groups == group].sum() / trace / at.dispersion))
+            expected = at.loss + float(move @ hessian @ move) / 2
+            least = min(without, expected)
+            if 2 * (least - at.loss) / at.dispersion > INDISPENSABLE * excess * self._prices[group]:
+                without = least  # It is beyond doubt, and a fit without it would be the slowest part of the search.
+            elif not self._likelihood.is_quadratic:
                 start = at.weights.index_add(0, columns, move) if without < math.inf else at.weights
                 without = self._fit(others, start).at.loss
             saved = self._deviance(at, at.loss + max(without - at.loss, 0) / excess) - self._deviance(at, at.loss)

@@ -20,7 +20,7 @@ from torchprior.tuning.candidates import Candidates, Verdict
 from torchprior.tuning.leftovers import Leftovers
 
 FORMAT = 1  # of the saved state
-UPDATES, VERDICT = 24, 0.8  # The last update comes after this share of the epochs, which leaves time to settle.
+UPDATES, VERDICT = 12, 0.8  # The last update comes after this share of the epochs, which leaves time to settle.
 DRAWS, FINAL_DRAWS = 32, 256  # of the noise, for a strength and for a test. The second gives its size to within 5%.
 UNDECIDED = "SelectionTuner has not chosen yet, so the zeros are not its result. Go on training, or call finish()."
 _KEYS = ("groups", "significance", "epoch", "noise", "strengths", "kept", "is_decided", "is_checked", "history")

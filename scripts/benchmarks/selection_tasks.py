@@ -39,6 +39,10 @@ def heavy_tailed(f):
     return f + torch.distributions.StudentT(2.0).sample(f.shape)
 
 
+def log_normal(f):
+    return (normal(f) / 3).exp()
+
+
 def labels(f):
     return torch.bernoulli(f.sigmoid())
 
@@ -99,14 +103,15 @@ def lorenz(*_):
     return cut(x.float(), normal(slopes.float()), torch.tensor([[term in own for term in terms] for own in true]))
 
 
-def curved(function, rows, inputs, true, draw_inputs=torch.randn, targets=normal):
-    """The inputs are standardised, and so are the targets of a regression."""
+def curved(function, rows, inputs, true, draw_inputs=torch.randn, targets=normal, raw=False):
+    """Unless they are left raw, the inputs are standardised, and so are the targets of a regression."""
 
     def draw(*_):
         x = draw_inputs(rows + TEST_ROWS, inputs)
         y = targets(function(x)[:, None])
-        y = (y - y.mean()) / y.std() if targets is normal else y
-        return cut((x - x.mean(0)) / x.std(0), y, torch.arange(inputs)[None] < true)
+        if not raw:
+            x, y = (x - x.mean(0)) / x.std(0), y if targets is labels else (y - y.mean()) / y.std()
+        return cut(x, y, torch.arange(inputs)[None] < true)
 
     return draw
 
@@ -129,6 +134,10 @@ def stripes(x):
 
 def hinges(x):
     return 2 * x[:, :3].amax(1) + 1.5 * x[:, 3] * x[:, 4].tanh()
+
+
+def bump(x):
+    return 6 * (-8 * (x[:, :2] - 0.4).square().sum(1)).exp() + 4 * (x[:, 2] > 0.5).ne(x[:, 3] > 0.5) + 20
 
 
 def uci(name, folder, seed):
@@ -162,6 +171,9 @@ NETWORKS = {
     "hinges, three layers": Task(curved(hinges, 700, 35, 5), hidden=(20, 50, 50), **MINIBATCHES),
     "hinges, wide": Task(curved(hinges, 700, 35, 5), hidden=(128, 128), **MINIBATCHES | {"rate": 0.003}),
     "hinges, many rows": Task(curved(hinges, 6000, 35, 5), hidden=(48, 48), epochs=20, batch=100, rate=0.002),
+    "hinges, log-normal": Task(curved(hinges, 900, 35, 5, targets=log_normal), hidden=(48, 24), **MINIBATCHES),
+    "Friedman 1, raw": Task(curved(friedman, 500, 100, 5, torch.rand, raw=True), hidden=(64,), **MINIBATCHES),
+    "bump and parity, raw": Task(curved(bump, 800, 30, 4, torch.rand, raw=True), hidden=(40, 40), **MINIBATCHES),
 }
 REAL = {name: Task(partial(uci, file)) for name, file in TABLES.items()} | {
     f"{name}, network": Task(partial(uci, file), hidden=(32,), **MINIBATCHES) for name, file in TABLES.items()

@@ -143,3 +143,11 @@ def test_a_column_does_not_pass_for_being_like_a_better_one():
     residuals = x[:, :1].square() + 0.3 * torch.randn(2000, 1)
     assert found_in(x, residuals).nonzero().flatten().tolist() == [0]
     assert found_in(x.repeat(2, 1), residuals.repeat(2, 1), copies=2) == pytest.approx(found_in(x, residuals), rel=0.01)
+
+
+@pytest.mark.parametrize("columns", [100, 1500])
+def test_a_product_is_found_among_many_columns(columns):
+    x = torch.randn(500, columns)
+    product = x[:, [40]] * x[:, [70]]
+    residuals = product + 0.5 * torch.randn(500, 1) if columns > 100 else torch.bernoulli((3 * product).sigmoid())
+    assert found_in(x, residuals).nonzero().flatten().tolist() == [40, 70]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 FURTHEST = 3.0  # standard deviations. An outlier counts as no further out.
 FREQUENCIES = 1.5, 3.0  # per standard deviation: about one and two waves over the range of a uniform column
-PARTNERS = 16  # columns that are tried in a product with every other
+# Columns are tried in a product with every other: as many as these multiply-adds allow, which take a few milliseconds.
+WORK, FEWEST_PARTNERS = 1 << 25, 16
 MOST_FOUND = 16  # curves or products. Each takes another pass over the table.
 RIDGE = 1e-6  # per row. The curves of a column with two values are all the same.
 
@@ -34,7 +35,8 @@ def find(table: Tensor, residuals: Tensor, is_known: Tensor, chance: float, copi
     squares = curves.square()
     # Where a product is missing from the fit, the residuals are large when either of its factors is.
     widening = residuals.square().sum(1) @ curves[1] / squares[1].sum(0).sqrt()
-    partners = widening.nan_to_num(0).topk(min(PARTNERS, len(widening))).indices
+    affordable = max(WORK // (table.numel() * residuals.shape[1]), FEWEST_PARTNERS)
+    partners = widening.nan_to_num(0).abs().topk(min(affordable, len(widening))).indices
     tests = (len(curves) + len(partners)) * table.shape[1] * residuals.shape[1]
     limit = NormalDist().inv_cdf(chance / tests / 2) ** 2
     found, taken = z.new_zeros(table.shape[1]), []

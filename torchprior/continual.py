@@ -58,14 +58,17 @@ def posterior(
         raise ValueError("posterior weighs the data against the priors by its size. Pass dataset_size= to attach.")
     params, shares = _covered(terms)
     with _trainable(params.values()):
-        objective = Objective(terms.model, loss_fn, loader, forward, terms.dataset_size)
+        is_dense = _stays_dense(params, shares)
+        objective = Objective(
+            terms.model, loss_fn, loader, forward, terms.dataset_size, needs_second_derivatives=is_dense
+        )
         _refuse_wrong_noise(terms, objective)
         objective.refuse_unlike_ranks(params.values(), "posterior")
         of_priors = ridges.precisions(terms, params.values())
         found = {name: {"loc": param.detach().clone(), "ridge": of_priors[param]} for name, param in params.items()}
         matrix, tempering = None, 0.0
         with objective.inspecting(0):
-            if _stays_dense(params, shares):
+            if is_dense:
                 matrix = _dense(objective, loader, params, shares, terms.unit)
             else:
                 sides, tempering = _kronecker(objective, loader, params, shares, terms.unit)

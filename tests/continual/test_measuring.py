@@ -327,6 +327,27 @@ def test_memory_and_work_are_bounded(kind, dtype):
     assert max(map(sum, widths)) <= factors.WIDTHS
 
 
+def test_factors_need_no_second_derivative():
+    bags, mean = (
+        nn.EmbeddingBag(500, 4),
+        nn.Sequential(nn.Embedding(500, 4), nn.AdaptiveAvgPool2d((1, 4)), nn.Flatten()),
+    )
+    mean[0].weight, task = bags.weight, [(torch.randint(500, (64, 3)), torch.randint(4, (64,)))]
+    with in_form("Kronecker"):
+        found = [posterior(attach(m, GaussianPrior(1.0), dataset_size=64), F.cross_entropy, task) for m in (bags, mean)]
+    torch.testing.assert_close(*map(stddevs, found))
+
+
+@pytest.mark.parametrize(("width", "rows", "probes"), [(40, 128, 64), (800, 128, 8)])
+def test_few_rows_get_few_probes_only_where_those_take_long(width, rows, probes, monkeypatch):
+    model, x, made = nn.Linear(width, width), torch.randn(rows, width), []
+    monkeypatch.setattr(factors, "_probe", lambda *each, probe=factors._probe: made.append(probe(*each)))
+    priors = attach(model, GaussianPrior(1.0), dataset_size=x.numel(), mse_noise=1.0)
+    with in_form("Kronecker"):
+        found = posterior(priors, F.mse_loss, [(x, x)])
+    assert len(made) == probes and error(traces(found)[0], width * x.square().sum()) < 0.02
+
+
 def test_one_layer_stays_exact_for_longer():
     assert continual._stays_dense(dict(nn.Linear(2000, 1).named_parameters()), {})
     assert not continual._stays_dense(dict(nn.GRUCell(16, 16).named_parameters()), {})

@@ -48,9 +48,14 @@ def rows_per_graph(batch_size: int, example_bytes: float) -> int:
     return max(batch_size, min(int(GRAPH_BYTES / example_bytes), MOST_EXAMPLES))
 
 
+def trip(weights: int, example_bytes: float) -> float:
+    """Return the cost of one example's forward and backward pass."""
+    return (weights + WEIGHTS_PER_BYTE * example_bytes) / WEIGHTS_PER_STEP
+
+
 def plan(epochs: float, batches: int, examples: int, graph_rows: int, weights: int, example_bytes: float) -> Budget:
     """Keep as many of an epoch's ``examples`` as leave room for the fewest products, and spend the rest on more."""
-    example_cost = (weights + WEIGHTS_PER_BYTE * example_bytes) / WEIGHTS_PER_STEP
+    example_cost = trip(weights, example_bytes)
     funds = (epochs - SCAN) * (batches + examples * example_cost)
     affordable = int(funds / FEWEST_PRODUCTS / PRODUCT / (1 / graph_rows + example_cost))
     kept = min(max(affordable, FEWEST_EXAMPLES), MOST_EXAMPLES, examples)

@@ -16,7 +16,9 @@ from torchprior.kernels import blocks
 from torchprior.kernels.batch import wide_dtype, widened
 from torchprior.priors.precision import matrix_shape
 
-PROBES = 64  # at least, over the data. On Fashion-MNIST, 32 kept old tasks about as well as 512.
+PROBES = 64  # over the data, or more if it comes in more pieces. 32 keep old tasks about as well as 512.
+# With few rows for their weights, adding so many up would take epochs. So they get a share of one, or some 15 ms.
+FEWEST_PROBES, EPOCHS, FREE_MULTIPLY_ADDS = 8, 0.5, 1 << 29
 SAMPLES = 4  # A block is estimated from at least this many times as many vectors as it is wide.
 WIDTHS = 576  # of both factors together: multiply-adds per weight in a step. A batch of 256 takes 512 to 768.
 LONGEST = 8192  # A longer side is a vocabulary, whose neighbours are unrelated. It keeps a diagonal.
@@ -71,15 +73,17 @@ def _width(size: int, most: int) -> int:
 
 def kronecker(objective: Objective, loader: Iterable, factors: dict[Tensor, Factors]) -> None:
     """Fill empty ``factors``, with one forward and one backward pass over the data unless there are very few."""
-    size = 0.0
+    each = sum(param.numel() * (own.left.shape[1] + own.right.shape[1]) for param, own in factors.items())
+    affordable = max(EPOCHS * objective.multiply_adds(), FREE_MULTIPLY_ADDS) / max(each, 1)
+    size, probes = 0.0, min(max(affordable, FEWEST_PROBES), PROBES)
     for batch in join(loader, objective.chunk):
         # One probe is one backward pass, so a large batch is run in pieces. Its loss still sees all its rows together.
-        pieces = _pieces(objective, batch, math.ceil(objective.rows / PROBES))
+        pieces = _pieces(objective, batch, math.ceil(objective.rows / probes))
         outputs, targets = zip(*map(objective.forward, pieces), strict=True)
         output = torch.cat([each.detach() for each in outputs]) if len(outputs) > 1 else outputs[0]
         hessian, terms = _hessian(objective, output, torch.cat(targets))
         size += terms
-        repeats = max(1, round(PROBES * len(output) / objective.rows / len(pieces)))
+        repeats = max(1, round(probes * len(output) / objective.rows / len(pieces)))
         for _ in range(repeats if terms else 0):
             # The probes are those of the summed loss, which do not underflow in half precision.
             noise = signs_like(widened(output.detach())).mul_(math.sqrt(terms / repeats))

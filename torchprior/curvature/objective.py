@@ -53,7 +53,14 @@ class Objective:
     """
 
     def __init__(
-        self, model: nn.Module, loss_fn: Callable, loader: Iterable, forward: Callable | None, dataset_size: int | None
+        self,
+        model: nn.Module,
+        loss_fn: Callable,
+        loader: Iterable,
+        forward: Callable | None,
+        dataset_size: int | None,
+        *,
+        needs_second_derivatives: bool = True,
     ) -> None:
         loaders.refuse_one_shot(loader)
         if not callable(loss_fn) or isinstance(loss_fn, type):
@@ -64,7 +71,7 @@ class Objective:
             raise ValueError("The loader alone does not show the size of the data. Pass dataset_size= to attach.")
         with self.inspecting(0):
             batches = iter(loader)
-            read = self._read_first_batch(batches, loss_fn, dataset_size or 0)
+            read = self._read_first_batch(batches, loss_fn, dataset_size or 0, needs_second_derivatives)
             self._epoch = self._count(chain(read, batches), dataset_size or 0)
         self.size = dataset_size or round(self._candidates(self._epoch.counts)[0])
         self.observations, self.mean_over, self.copies = self._check_size(self.size)
@@ -115,7 +122,7 @@ class Objective:
             if self.totals(abs(square - mean) > DRIFT * mean)[0]:
                 raise RuntimeError(f"The ranks hold different weights. {user} needs copies of one model, as in DDP.")
 
-    def _read_first_batch(self, batches: Iterator, loss_fn: Callable, dataset_size: int) -> list[Any]:
+    def _read_first_batch(self, batches: Iterator, loss_fn: Callable, dataset_size: int, twice: bool) -> list[Any]:
         """Learn the loss and the model's needs from the first batch that shows them. Return the batches read."""
         read = []
         for batch in batches:
@@ -128,7 +135,8 @@ class Objective:
         self._link = links.find(loss_fn, output, target)
         output = self._link.undo(output)
         self.likelihood = Likelihood(self._link.loss(loss_fn), output, target)
-        refuse_asymmetry(output, self.params)
+        if twice:
+            refuse_asymmetry(output, self.params)
         self.batch_size = len(output)
         del output
         self._bytes = budget.bytes_per_example(lambda: self.forward(batch), self.batch_size, self.params)
@@ -176,6 +184,11 @@ class Objective:
                 if math.isclose(found, copies * dataset_size, rel_tol=1e-4, abs_tol=slack * found):
                     return counts.unmasked * dataset_size / found, name, found / dataset_size
         raise _wrong_size(dataset_size, f"{self._candidates(counts)[0]:,.0f}")
+
+    def multiply_adds(self) -> float:
+        """Return about how many would take as long as an epoch on this rank. A weight's trip makes three."""
+        trip = budget.trip(sum(param.numel() for param in self.params), self._bytes)
+        return 3 * budget.WEIGHTS_PER_STEP * (self.batch_count + self.rows * trip)
 
     def plan(self, epochs: float) -> budget.Budget:
         """Return what a measurement may use if it is to cost as much as ``epochs`` of training."""

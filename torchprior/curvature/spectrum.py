@@ -17,6 +17,7 @@ from torchprior.curvature.lanczos import Lanczos
 from torchprior.curvature.products import Curvature
 
 SKETCH = 2048  # numbers kept for each slice of each Lanczos vector, which gives its norm to about 3%
+SETTING_UP = 4  # products that take as long as it does to draw a probe and to read its result
 LONGEST = 100  # products for one probe; later ones are better spent on a new probe
 ENOUGH = 5000  # One probe's variance is at most 2 gamma, so gammas that add up to this have an error of 2%.
 
@@ -56,7 +57,7 @@ def estimate(curvature: Curvature, ridge: Tensor, slices: Sequence[slice], produ
     while True:
         runs.append(run := Lanczos(curvature, whiten, *curvature.probe()))
         total += _shares(run, min(products, LONGEST), signs, slices)
-        products -= len(run.diagonal) + 1
+        products -= len(run.diagonal) + SETTING_UP
         if products < max(1, len(run.diagonal)) or len(runs) == LONGEST or not (total[total != 0] < ENOUGH).any():
             break
     gammas = (total / len(runs)).tolist()

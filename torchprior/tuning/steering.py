@@ -17,6 +17,9 @@ from torchprior.tuning import cutting
 from torchprior.tuning.sensitivity import Sensitivity
 
 SHARE = 0.005  # of the data's gradient, at first. Even a model that underfits hardly feels that.
+# A network of batch-normalised layers does better under this share, times their part of the force: no prior can shrink
+# them to no effect. From 0.05 to 0.1 did equally well.
+NORMALISED_SHARE = 0.08
 ALONE = 0.95  # The prior alone may give this share of the target. More would shrink the other weights too hard.
 FALL, RISE = 0.5, 1.35  # limits on the factor by which the throttle changes at one cut
 CEILING = 0.3  # of the data's gradient in any one tensor, which may be far below the model's
@@ -38,17 +41,19 @@ class Share(NamedTuple):
     reached: float = 1.0  # the density when the prior was last ahead of the cuts
     throttle: float = 1.0  # It falls while the prior alone gives too many zeros.
     most: float = math.inf  # the highest level from now on
+    normalised: tuple[str, ...] = ()  # the names of the terms that get NORMALISED_SHARE
 
-    @property
-    def value(self) -> float:
-        return self.throttle * SHARE / self.reached
+    def value(self, balances: Mapping[Term, "Balance"]) -> float:
+        whole = sum(balance.data for balance in balances.values())
+        normalised = sum(balance.data for term, balance in balances.items() if term.name in self.normalised)
+        return self.throttle * max(SHARE / self.reached, NORMALISED_SHARE * normalised / whole if whole else 0)
 
     def after(self, density: float, cut: float, target: float) -> "Share":
         """Return the next share, given the density now and the share of zeros that the last cut left."""
         least = least_density(target)
         change = max(FALL, min(density / min(least, 1 - cut), RISE))
         reached = max(density, least) if density < 1 - cut else self.reached
-        return Share(reached, min(1, self.throttle * change), self.most)
+        return self._replace(reached=reached, throttle=min(1, self.throttle * change))
 
 
 class Balance(NamedTuple):

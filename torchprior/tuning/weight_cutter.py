@@ -8,7 +8,7 @@ from torch import Tensor
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.model import sharding
-from torchprior.tuning import counting, cutting, steering
+from torchprior.tuning import counting, cutting, normalised, steering
 from torchprior.tuning.pattern import Blocks, Pattern
 from torchprior.tuning.sensitivity import Sensitivity, block_size
 
@@ -42,10 +42,22 @@ class WeightCutter:
         """Read the gradients of ``chosen``. ``uncut`` says that no cut has set the strengths yet."""
         sensitivities = self._sensitivities_of(chosen)
         for term, sensitivity in sensitivities.items():
-            grad = sharding.gathered(sharding.local_gradient(term.param).detach(), term.param, term.param.shape)
-            sensitivity.observe(grad, grad_scale)
+            sensitivity.observe(self._gradient(term, sensitivity.count < normalised.TRIES), grad_scale)
         if uncut and (new := {term: found for term, found in sensitivities.items() if found.count == 1}):
             steering.restrain(self._terms, new, steering.largest_strength(self._cuttable()))
+
+    def _gradient(self, term: Term, is_early: bool) -> Tensor:
+        """Return the whole gradient as the costs of cuts should see it, and note if the term is normalised."""
+        param, known = term.param, self._share.normalised
+        grad = sharding.gathered(sharding.local_gradient(param).detach(), param, param.shape)
+        if term.name not in known and not is_early:
+            return grad
+        w = sharding.gathered(sharding.local(param), param, param.shape)
+        if term.name not in known:
+            if not normalised.is_normalised(w, grad):
+                return grad
+            self._share = self._share._replace(normalised=(*known, term.name))
+        return normalised.calmed(w, grad)
 
     def cut(self, goal: float, earlier: float, rounds: int, last: bool) -> tuple[float, float]:
         """Go from the ``earlier`` goal to this one. Return the share reached, and the factor on the strengths."""
@@ -55,7 +67,7 @@ class WeightCutter:
         total = sum(map(cutting.groups_in, terms))
         zeros = total - sum(balance.nonzero for balance in balances.values())
         self._share = self._share.after(1 - zeros / total, earlier, self._target)
-        level = min(steering.level_at(self._share.value, balances), self._share.most)
+        level = min(steering.level_at(self._share.value(balances), balances), self._share.most)
         if leads := self._prior_leads():
             # The few weights that are left have large gradients, and a share of those would shrink them too hard.
             self._share = self._share._replace(most=level)

@@ -136,6 +136,7 @@ RUNS = {
 }
 FURTHER_RUNS = {
     "MLP, from scratch, 97%": TRAINED_MLP._replace(target=0.97),
+    "CNN, from scratch, 97%": Run(CNN, "AdamW", 5e-3, 1500, target=0.97),
     "CNN, trained, 60% of the gains": Run(CNN, "AdamW", 1e-3, 315, TRAINED_CNN, target=0.6, pruned=gains),
     "MLP, from scratch under SGD": Run(MLP, "SGD", 0.05, 2000),
     "CNN, from scratch, short": Run(CNN, "AdamW", 5e-3, 300),

@@ -319,6 +319,19 @@ def test_a_normalised_classifier_is_kept_from_learning_noise_by_heart(norm, epoc
     assert F.cross_entropy(model.eval()(x[400:]), y[400:]) < 1.2 * 0.62
 
 
+def test_allowing_for_many_rivals_lowers_a_normalised_classifiers_held_out_loss(monkeypatch):
+    x, y = digits()
+
+    def held_out():
+        model = seeded(lambda: nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10)))()
+        tuned(model, F.cross_entropy, x[:400], y[:400], 30, 40, optimizer=partial(ADAM, lr=0.003))
+        return F.cross_entropy(model.eval()(x[400:]), y[400:])
+
+    allowed = held_out()
+    monkeypatch.setattr(mackay, "EACH_DOUBLING", 0)
+    assert allowed < 0.9 * held_out()
+
+
 def test_calibration_tightens_a_layer_normalised_regression(monkeypatch):
     x = torch.randn(2400, 20)
     y = torch.poisson((0.5 + x[:, :1].sin()).exp())

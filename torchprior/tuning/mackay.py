@@ -15,6 +15,8 @@ FIRST_FACTOR, LEAST_FACTOR = 0.5, 0.1  # A classifier's starts low, since too st
 RESPONSE = 1.5  # the change in the strength's logarithm that undoes a unit of overconfidence
 RISE = 3.0  # the most by which one update raises it; at 5, SGD overshoots to a dead network
 PESSIMISM = 0.3  # the overconfidence that the estimate shows when held-out loss is at its lowest
+# In a network that classifies, it lets a left-out example slip toward any rival class, and errs more if there are many.
+ONE_RIVAL, EACH_DOUBLING = 0.13, 0.35
 
 
 class PriorFit(NamedTuple):
@@ -38,6 +40,7 @@ class Measurement(NamedTuple):
     is_linear: bool  # in the tuned weights
     is_classifier: bool
     overconfidence: float | None  # on left-out examples, as a share of the outputs; None if it is not measured
+    rivals: float  # the directions in which each term's outputs are in doubt: under a softmax, the other likely classes
 
     def is_finite(self) -> bool:
         return math.isfinite(self.gamma + self.loss + sum(prior.square for prior in self.priors))
@@ -84,7 +87,10 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
     if is_first or not gamma > 0:
         return FIRST_FACTOR * depth if found.is_classifier else depth
     present = sum(prior.strength * prior.square for prior in found.priors) / unit / gamma
-    step = math.exp(min(RESPONSE * (found.overconfidence - PESSIMISM), math.log(RISE)))
+    pessimism = PESSIMISM
+    if found.is_classifier and not found.is_linear:
+        pessimism = ONE_RIVAL + EACH_DOUBLING * math.log2(found.rivals)
+    step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(RISE)))
     return max(present * step, LEAST_FACTOR if found.is_classifier else depth)
 
 

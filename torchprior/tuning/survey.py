@@ -60,7 +60,8 @@ class Survey:
             proper = torch.where(ridge > 0, ridge, min(prior.strength for prior in priors))
             found = self._count(reading, curvature, ridge, proper, sets)
             gammas, gamma = dict(zip(sets, found.gammas, strict=False)), sum(found.gammas)
-            load, loss, overconfidence = min(gamma * reading.share / max(curvature.rank, 1), 1), reading.loss, None
+            rank = max(curvature.rank, 1)
+            load, loss, overconfidence = min(gamma * reading.share / rank, 1), reading.loss, None
             if likelihood.is_quadratic and reading.is_complete:
                 loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
             has_layer_norm = any(isinstance(module, LAYER_NORMS) for module in objective.model.modules())
@@ -82,6 +83,7 @@ class Survey:
             is_linear=is_linear,
             is_classifier=likelihood.is_classifier,
             overconfidence=overconfidence,
+            rivals=max(rank / max(reading.share * objective.observations, 1), 1),
         )
 
     def _read_scaling(self, priors: Sequence[Tuned], reading: Reading) -> tuple[set[Term], bool]:

@@ -81,6 +81,16 @@ def test_single_weights_and_labelled_groups_are_kept_too(prior):
     assert run.kept == ([2] if isinstance(prior, LaplacePrior) else [2, 3])
 
 
+@pytest.mark.parametrize(("on", "widths"), [("1.weight", [6]), (["1.weight", "3.weight"], [6]), ("3.weight", [])])
+def test_only_data_are_tested_and_never_hidden_units(on, widths):
+    model = nn.Sequential(nn.BatchNorm1d(6), *network(6, 9, 1))
+    objective = Objective(model, F.mse_loss, [(torch.randn(50, 6), torch.randn(50, 1))], None, None)
+    candidates = Candidates(terms_of(attach(model, INPUTS, on=on)), 0.05)
+    with objective.inspecting(0):
+        left = removal.leftovers(objective, candidates, candidates.exempt)
+    assert [weight.shape[1] for weight in left._weights] == widths and left.is_empty == (not widths)
+
+
 def test_a_large_linear_model_keeps_no_input_that_it_cannot_use(monkeypatch):
     monkeypatch.setattr(stepwise, "LARGEST_JACOBIAN", 0)
     x = torch.randn(400, 10)

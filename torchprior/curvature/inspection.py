@@ -57,3 +57,13 @@ def batched(function: Callable[[Tensor], list[Tensor]], blocks: Iterable[Tensor]
         return [torch.stack(each) for each in zip(*map(function, block), strict=True)]
 
     return [each[0] if len(each) == 1 else torch.cat(each) for each in zip(*map(at_once, blocks), strict=True)]
+
+
+def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[torch.autograd.graph.Node]:
+    """Give each node of the graph that made these tensors, once."""
+    waiting, seen = [tensor.grad_fn for tensor in tensors], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            yield node
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]

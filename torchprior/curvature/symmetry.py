@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchprior.curvature.inspection import signs_like
+from torchprior.curvature.inspection import nodes_behind, signs_like
 from torchprior.curvature.products import Jacobian
 
 TOLERANCE = 0.03  # bfloat16 alone makes the two sides differ by about 1%.
@@ -44,12 +44,5 @@ def _agrees_with_transpose(jacobian: Jacobian) -> bool:
 
 def _has_once_differentiable(jacobian: Jacobian) -> bool:
     """Find its mark in the graph: a branch that starts at zero adds nothing to the products until it is trained."""
-    waiting = [grad.grad_fn for grad in jacobian.backward_graph[1] if grad is not None]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if node.name() == "torch::autograd::Error":
-                return True
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+    nodes = nodes_behind(grad for grad in jacobian.backward_graph[1] if grad is not None)
+    return any(node.name() == "torch::autograd::Error" for node in nodes)

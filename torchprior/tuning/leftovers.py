@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchprior.curvature import ranks
+from torchprior.curvature.inspection import nodes_behind
 from torchprior.curvature.objective import Objective
 from torchprior.tuning import dependence
 from torchprior.tuning.candidates import Candidates, Verdict
@@ -23,7 +24,7 @@ SHARE = 0.2  # of the significance. The networks' other test leaves more than th
 
 
 class Leftovers:
-    """A sample of the residuals, beside what the first ``nn.Linear`` layers among the candidates have read."""
+    """A sample of the residuals, beside the data that ``nn.Linear`` layers among the candidates have read."""
 
     def __init__(self, objective: Objective, candidates: Candidates) -> None:
         self._objective, self._candidates = objective, candidates
@@ -37,11 +38,10 @@ class Leftovers:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Note what the layers read in one forward pass, for :meth:`add`."""
+        """Note what the layers read in one forward pass with gradients, for :meth:`add`."""
 
         def see(layer: nn.Module, args: tuple) -> None:
-            is_later = self._inputs and args and args[0].requires_grad  # It reads hidden units.
-            if args and args[0].layout == torch.strided and not is_later:
+            if args and args[0].layout == torch.strided and not _is_learned(args[0]):
                 self._inputs[layer.get_parameter("weight")] = args[0].detach()
 
         with ExitStack() as undo:
@@ -110,6 +110,12 @@ class Leftovers:
             rows = rows[rows.any(1)]
         width = sum(weight.shape[1] for weight in self._weights)
         return rows[:, :width], rows[:, width:]
+
+
+def _is_learned(x: Tensor) -> bool:
+    """Say whether it comes from a trainable matrix, as hidden units do. They could have been fitted to the noise."""
+    leaves = (getattr(node, "variable", None) for node in nodes_behind([x]))
+    return any(isinstance(leaf, nn.Parameter) and leaf.ndim > 1 for leaf in leaves)
 
 
 def _folded(residuals: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.leftovers import Leftovers
 
 
-@torch.no_grad()
 def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> Leftovers:
     """Return the errors that a network makes without the groups in this mask."""
     left = Leftovers(objective, candidates)
@@ -52,7 +51,7 @@ def savings(objective: Objective, candidates: Candidates, groups: Tensor, most: 
 def _output_and_residuals(objective: Objective, batch: Any) -> tuple[Tensor, Tensor]:
     output, target = objective.forward(batch)
     residuals = summed.Summed(objective, output, target).residuals
-    return output.to(residuals, copy=True), residuals
+    return output.detach().to(residuals, copy=True), residuals
 
 
 def _at_zero(candidates: Candidates, groups: Tensor) -> AbstractContextManager:

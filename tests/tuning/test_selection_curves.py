@@ -81,14 +81,28 @@ def test_single_weights_and_labelled_groups_are_kept_too(prior):
     assert run.kept == ([2] if isinstance(prior, LaplacePrior) else [2, 3])
 
 
-@pytest.mark.parametrize(("on", "widths"), [("1.weight", [6]), (["1.weight", "3.weight"], [6]), ("3.weight", [])])
-def test_only_data_are_tested_and_never_hidden_units(on, widths):
+@pytest.mark.parametrize(("on", "columns"), [("1.weight", 6), (["1.weight", "3.weight"], 6), ("3.weight", 0)])
+def test_only_data_are_tested_and_never_hidden_units(on, columns):
     model = nn.Sequential(nn.BatchNorm1d(6), *network(6, 9, 1))
     objective = Objective(model, F.mse_loss, [(torch.randn(50, 6), torch.randn(50, 1))], None, None)
     candidates = Candidates(terms_of(attach(model, INPUTS, on=on)), 0.05)
     with objective.inspecting(0):
         left = removal.leftovers(objective, candidates, candidates.exempt)
-    assert [weight.shape[1] for weight in left._weights] == widths and left.is_empty == (not widths)
+    assert left._gathered()[0].any(0).sum() == columns
+
+
+def test_numbers_beside_an_embedding_are_tested():
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.kinds = network(10 + 3, 32, 1), nn.Embedding(5, 3)
+
+        def forward(self, x):
+            return self.net(torch.cat([x[:, :10], self.kinds(x[:, 10].long())], 1))
+
+    x = torch.cat([torch.rand(500, 10), torch.randint(5, (500, 1))], 1)
+    y = 20 * (x[:, 2:3] - 0.5) ** 2 + 10 + 0.5 * torch.randn(500, 1)
+    assert Run(Mixed(), x, y, 20, batch=50, optimizer=partial(ADAM, lr=0.01)).train().kept == [2]
 
 
 def test_a_large_linear_model_keeps_no_input_that_it_cannot_use(monkeypatch):

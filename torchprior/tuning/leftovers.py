@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchprior.curvature import ranks
 from torchprior.curvature.inspection import nodes_behind
 from torchprior.curvature.objective import Objective
+from torchprior.curvature.products import Jacobian
 from torchprior.tuning import dependence
 from torchprior.tuning.candidates import Candidates, Verdict
 
@@ -41,8 +42,10 @@ class Leftovers:
         """Note what the layers read in one forward pass with gradients, for :meth:`add`."""
 
         def see(layer: nn.Module, args: tuple) -> None:
-            if args and args[0].layout == torch.strided and not _is_learned(args[0]):
-                self._inputs[layer.get_parameter("weight")] = args[0].detach()
+            if args and args[0].layout == torch.strided and args[0].ndim == 2:
+                matrices = _matrices_behind(args[0])
+                if not (matrices and self._inputs):  # Only the first layer can have data beside what is learned.
+                    self._inputs[layer.get_parameter("weight")] = _data_in(args[0], matrices)
 
         with ExitStack() as undo:
             for layer in self._layers:
@@ -52,7 +55,7 @@ class Leftovers:
     def add(self, residuals: Tensor) -> None:
         """Keep an even share of the rows, since the data may be sorted."""
         read, self._inputs = self._inputs, {}
-        tables = {weight: x for weight, x in read.items() if x.shape[:-1] == residuals.shape[:1]}
+        tables = {weight: x for weight, x in read.items() if len(x) == len(residuals)}
         if not self._rows_passed and tables:
             self._weights = list(tables)
             self._most = min(ROWS, NUMBERS // sum(weight.shape[1] for weight in tables)) // ranks.count()
@@ -112,10 +115,17 @@ class Leftovers:
         return rows[:, :width], rows[:, width:]
 
 
-def _is_learned(x: Tensor) -> bool:
-    """Say whether it comes from a trainable matrix, as hidden units do. They could have been fitted to the noise."""
+def _matrices_behind(x: Tensor) -> list[Tensor]:
     leaves = (getattr(node, "variable", None) for node in nodes_behind([x]))
-    return any(isinstance(leaf, nn.Parameter) and leaf.ndim > 1 for leaf in leaves)
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf.ndim > 1]
+
+
+def _data_in(x: Tensor, matrices: list[Tensor]) -> Tensor:
+    """Zero the columns that these move, such as embeddings and hidden units. They can have been fitted to the noise."""
+    if not matrices:
+        return x.detach()
+    direction = torch.randn(sum(map(Tensor.numel, matrices)), device="cpu")
+    return x.detach() * ~Jacobian(x, matrices).times(direction).any(0)
 
 
 def _folded(residuals: Tensor) -> Tensor:

@@ -88,7 +88,7 @@ def test_only_data_are_tested_and_never_hidden_units(on, columns):
     candidates = Candidates(terms_of(attach(model, INPUTS, on=on)), 0.05)
     with objective.inspecting(0):
         left = removal.leftovers(objective, candidates, candidates.exempt)
-    assert left._gathered()[0].any(0).sum() == columns
+    assert left._gathered()[0][0].any(0).sum() == columns
 
 
 def test_numbers_beside_an_embedding_are_tested():
@@ -103,6 +103,31 @@ def test_numbers_beside_an_embedding_are_tested():
     x = torch.cat([torch.rand(500, 10), torch.randint(5, (500, 1))], 1)
     y = 20 * (x[:, 2:3] - 0.5) ** 2 + 10 + 0.5 * torch.randn(500, 1)
     assert Run(Mixed(), x, y, 20, batch=50, optimizer=partial(ADAM, lr=0.01)).train().kept == [2]
+
+
+class Tokens(nn.Sequential):
+    def forward(self, x):
+        return self[2](self[1](self[0](x.flatten(2).mT)).mean(1))
+
+
+def pooled(convolution):
+    return nn.Sequential(convolution, nn.Tanh(), nn.Flatten(2), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: pooled(nn.Conv1d(6, 8, 3)), [20]),
+        (lambda: pooled(nn.Conv2d(6, 8, 3)), [8, 8]),
+        (lambda: Tokens(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 1)), [40]),
+    ],
+    ids=["signal", "image", "tokens"],
+)
+def test_a_channel_that_acts_through_its_power_is_kept(make, shape):
+    x = torch.randn(400, 6, *shape) * (0.5 + torch.rand(400, 6, *[1] * len(shape)))
+    y = x[:, 4].flatten(1).square().mean(1, keepdim=True) + 0.2 * torch.randn(400, 1)
+    run = Run(make(), x, y, 10, batch=50, optimizer=partial(ADAM, lr=0.003)).train()
+    assert [row["index"] for row in run.tuner.history[-1]["kept"]] == [4]
 
 
 def test_a_large_linear_model_keeps_no_input_that_it_cannot_use(monkeypatch):
@@ -142,7 +167,7 @@ def test_a_saving_is_twice_the_rise_in_the_squared_error_about_its_mean():
 
 
 def found_in(table, residuals, chance=0.01, copies=1):
-    return dependence.find(table, residuals, torch.zeros(table.shape[1], dtype=torch.bool), chance, copies)[0]
+    return dependence.find(table[None], residuals, torch.zeros(table.shape[1], dtype=torch.bool), chance, copies)[0]
 
 
 @pytest.mark.parametrize(

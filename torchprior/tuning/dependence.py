@@ -20,26 +20,25 @@ def find(table: Tensor, residuals: Tensor, is_known: Tensor, chance: float, copi
     correlated with a better one.
 
     Args:
-        table: A row for each example.
+        table: Positions, examples and columns. A curve is averaged over the positions, of which a plain table has one.
         residuals: The same rows, with a column for each output.
         is_known: The columns that need no test.
         chance: That any column passes although the residuals are independent of it.
         copies: How many times each row may be there.
     """
-    z = _centred(_centred(table).div_(table.std(0)).nan_to_num_(0, 0, 0).clamp_(-FURTHEST, FURTHEST))
-    angles = z * z.new_tensor(FREQUENCIES).view(-1, 1, 1)
-    curves, residuals = (
-        _centred(torch.cat([z[None], z.square()[None], angles.sin(), angles.cos()])),
-        _centred(residuals),
-    )
+    z = (table - table.mean((0, 1))).div_(table.std((0, 1))).nan_to_num_(0, 0, 0).clamp_(-FURTHEST, FURTHEST)
+    z = z.sub_(z.mean((0, 1)))
+    angles = z * z.new_tensor(FREQUENCIES).view(-1, 1, 1, 1)
+    curves = _centred(torch.cat([z[None], z.square()[None], angles.sin(), angles.cos()]).mean(1))
+    z, residuals = curves[0], _centred(residuals)
     squares = curves.square()
     # Where a product is missing from the fit, the residuals are large when either of its factors is.
     widening = residuals.square().sum(1) @ curves[1] / squares[1].sum(0).sqrt()
-    affordable = max(WORK // (table.numel() * residuals.shape[1]), FEWEST_PARTNERS)
+    affordable = max(WORK // (z.numel() * residuals.shape[1]), FEWEST_PARTNERS)
     partners = widening.nan_to_num(0).abs().topk(min(affordable, len(widening))).indices
-    tests = (len(curves) + len(partners)) * table.shape[1] * residuals.shape[1]
+    tests = (len(curves) + len(partners)) * z.shape[1] * residuals.shape[1]
     limit = NormalDist().inv_cdf(chance / tests / 2) ** 2
-    found, taken = z.new_zeros(table.shape[1]), []
+    found, taken = z.new_zeros(z.shape[1]), []
     for _ in range(MOST_FOUND):
         alone = _chi_squares(residuals, z.new_ones(1, 1, len(z)), curves, squares)
         scores = torch.cat([alone, _chi_squares(residuals, z.T[partners, None], z, squares[0])]) / copies
@@ -47,7 +46,7 @@ def find(table: Tensor, residuals: Tensor, is_known: Tensor, chance: float, copi
         is_new = is_open | torch.cat([is_open.new_zeros(len(curves)), is_open[partners]])[:, None]
         if not (scores * is_new).max() > limit:
             break
-        kind, column = divmod(int(scores.argmax()), table.shape[1])
+        kind, column = divmod(int(scores.argmax()), z.shape[1])
         columns = [column] if kind < len(curves) else [column, int(partners[kind - len(curves)])]
         found[columns] = found[columns].clamp(min=scores.max())
         taken += [*(curves[..., each] for each in columns), _centred(z[:, columns].prod(1, keepdim=True)).T]

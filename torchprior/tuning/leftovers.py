@@ -20,21 +20,23 @@ from torchprior.tuning import dependence
 from torchprior.tuning.candidates import Candidates, Verdict
 
 ROWS, NUMBERS = 2048, 1 << 21  # in the sample, at most. So many rows show an effect that is 2% of the squared error.
+POSITIONS = 32  # that are taken evenly from a sequence or an image
 OUTPUTS = 16  # More are added together.
 SHARE = 0.2  # of the significance. The networks' other test leaves more than this unused.
+LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class Leftovers:
-    """A sample of the residuals, beside the data that ``nn.Linear`` layers among the candidates have read."""
+    """A sample of the residuals, beside the data that the layers under the sparse prior have read."""
 
     def __init__(self, objective: Objective, candidates: Candidates) -> None:
         self._objective, self._candidates = objective, candidates
-        by_column = {term.param for term in candidates.terms if term.param.ndim == 2 and term.group_shape()[1] > 1}
-        modules = (module for module in objective.model.modules() if isinstance(module, nn.Linear))
+        by_column = {term.param for term in candidates.terms if term.param.ndim > 1 and term.group_shape()[1] > 1}
+        modules = (module for module in objective.model.modules() if isinstance(module, LAYERS))
         self._layers = [layer for layer in modules if layer._parameters.get("weight") in by_column]
         self._inputs: dict[Tensor, Tensor] = {}  # of the last forward pass, by the weight that read them
         self._weights: list[Tensor] = []
-        self._most, self._rows_passed = 0, 0
+        self._most, self._positions, self._rows_passed = 0, 1, 0
         self._sample: list[Tensor] = []
 
     @contextmanager
@@ -42,10 +44,12 @@ class Leftovers:
         """Note what the layers read in one forward pass with gradients, for :meth:`add`."""
 
         def see(layer: nn.Module, args: tuple) -> None:
-            if args and args[0].layout == torch.strided and args[0].ndim == 2:
-                matrices = _matrices_behind(args[0])
-                if not (matrices and self._inputs):  # Only the first layer can have data beside what is learned.
-                    self._inputs[layer.get_parameter("weight")] = _data_in(args[0], matrices)
+            if args and args[0].layout == torch.strided and args[0].ndim > 1:
+                x = args[0] if isinstance(layer, nn.Linear) else args[0].movedim(1, -1)
+                weight, matrices = layer.get_parameter("weight"), _matrices_behind(x)
+                is_later = matrices and self._inputs  # Only the first layer can have data beside what is learned.
+                if x.shape[-1] == weight.shape[1] and not is_later:
+                    self._inputs[weight] = _data_in(x, matrices)
 
         with ExitStack() as undo:
             for layer in self._layers:
@@ -58,13 +62,20 @@ class Leftovers:
         tables = {weight: x for weight, x in read.items() if len(x) == len(residuals)}
         if not self._rows_passed and tables:
             self._weights = list(tables)
-            self._most = min(ROWS, NUMBERS // sum(weight.shape[1] for weight in tables)) // ranks.count()
+            # Ranks and batches may hold sequences of other lengths, so the number is fixed.
+            self._positions = POSITIONS if any(x.ndim > 2 for x in tables.values()) else 1
+            self._most = min(ROWS, NUMBERS // (self._positions * self._width())) // ranks.count()
         if self._most and all(weight in tables for weight in self._weights):
             stride = math.ceil(self._objective.rows / self._most)
             rows = slice(-self._rows_passed % stride, None, stride)
-            columns = [*(tables[weight][rows] for weight in self._weights), _folded(residuals)[rows]]
-            self._sample.append(torch.cat([each.cpu().float() for each in columns], 1))
+            columns = [_spaced(tables[weight][rows], self._positions).cpu().float() for weight in self._weights]
+            self._sample.append(
+                torch.cat([torch.cat(columns, 2).flatten(1), _folded(residuals)[rows].cpu().float()], 1)
+            )
         self._rows_passed += len(residuals)
+
+    def _width(self) -> int:
+        return sum(weight.shape[1] for weight in self._weights)
 
     def forget(self) -> None:
         """For a linear model, which could do nothing with such an input."""
@@ -80,7 +91,7 @@ class Leftovers:
         if not self.is_empty:
             pairs = zip(candidates.terms, candidates.spread(is_known, True), strict=True)
             known: dict[Tensor, Tensor] = {term.param: own for term, own in pairs}
-            columns = torch.cat([known[weight].any(0).cpu() for weight in self._weights])
+            columns = torch.cat([known[weight].transpose(0, 1).flatten(1).any(1).cpu() for weight in self._weights])
             chance, copies = SHARE * candidates.significance, self._objective.copies
             found, limit = dependence.find(*self._gathered(), columns, chance, copies)
         scores = self._by_group(found, 0).sqrt()
@@ -91,14 +102,14 @@ class Leftovers:
         if self.is_empty:
             return self._by_group(None, 1)
         table = self._gathered()[0].double()
-        squares = (table - table.mean(0)).square()
+        squares = (table - table.mean((0, 1))).square().sum(0)
         return self._by_group((squares / squares.sum(0)).square().sum(0).nan_to_num(1), 1)
 
     def _by_group(self, columns: Tensor | None, rest: float) -> Tensor:
         each = {}
         if columns is not None:
             pieces = self._objective.mean(columns).split([weight.shape[1] for weight in self._weights])
-            each = dict(zip(self._weights, pieces, strict=True))
+            each = {w: own.view(-1, *[1] * (w.ndim - 2)) for w, own in zip(self._weights, pieces, strict=True)}
         terms, dtype = self._candidates.terms, self._candidates.dtype
         values = (torch.as_tensor(each.get(t.param, rest), dtype=dtype, device=t.param.device) for t in terms)
         return self._candidates.sums(value.expand(t.group_shape()) for value, t in zip(values, terms, strict=True))
@@ -111,8 +122,8 @@ class Leftovers:
             slots[ranks.index(), : len(own)] = own
             rows = self._objective.total(slots).flatten(0, 1)
             rows = rows[rows.any(1)]
-        width = sum(weight.shape[1] for weight in self._weights)
-        return rows[:, :width], rows[:, width:]
+        numbers = self._positions * self._width()
+        return rows[:, :numbers].unflatten(1, (self._positions, -1)).transpose(0, 1), rows[:, numbers:]
 
 
 def _matrices_behind(x: Tensor) -> list[Tensor]:
@@ -125,7 +136,15 @@ def _data_in(x: Tensor, matrices: list[Tensor]) -> Tensor:
     if not matrices:
         return x.detach()
     direction = torch.randn(sum(map(Tensor.numel, matrices)), device="cpu")
-    return x.detach() * ~Jacobian(x, matrices).times(direction).any(0)
+    return x.detach() * ~Jacobian(x, matrices).times(direction).flatten(0, -2).any(0)
+
+
+def _spaced(x: Tensor, count: int) -> Tensor:
+    """Take so many positions. Steps of the golden ratio fall in no column of an image more often than in others."""
+    x = x.unsqueeze(1).flatten(1, -2)
+    if x.shape[1] <= count:
+        return x[:, torch.arange(count, device=x.device) % x.shape[1]]
+    return x[:, (torch.arange(count, device=x.device) * (5**0.5 - 1) / 2 % 1 * x.shape[1]).long()]
 
 
 def _folded(residuals: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ SCAN = 1 / 3  # A pass with no gradients costs this share of an epoch.
 PRODUCT = 2.3  # training steps on the same examples, for a product that builds its graph
 PRODUCT_ON_KEPT_GRAPH = 1.3  # and for one that reuses it, which is possible when the sample is one batch
 
-FEWEST_PRODUCTS = 16  # With fewer, the bounds on gamma are too far apart to use.
+FEWEST_PRODUCTS = 16  # With fewer, the bounds on gamma are far apart.
+ROUGH_PRODUCTS = 6  # That does for a classifier that cannot afford more, since its strength follows its calibration.
 FEWEST_EXAMPLES, MOST_EXAMPLES = 256, 4096  # in a rank's sample: enough to stand for the data, and few enough to hold
 GRAPH_BYTES = 16 << 20  # Small batches are joined until their graph is this large, which still fits a cache.
 
@@ -53,7 +54,9 @@ def trip(weights: int, example_bytes: float) -> float:
     return (weights + WEIGHTS_PER_BYTE * example_bytes) / WEIGHTS_PER_STEP
 
 
-def plan(epochs: float, batches: int, examples: int, graph_rows: int, weights: int, example_bytes: float) -> Budget:
+def plan(
+    epochs: float, batches: int, examples: int, graph_rows: int, weights: int, example_bytes: float, is_classifier: bool
+) -> Budget:
     """Keep as many of an epoch's ``examples`` as leave room for the fewest products, and spend the rest on more."""
     example_cost = trip(weights, example_bytes)
     funds = (epochs - SCAN) * (batches + examples * example_cost)
@@ -61,4 +64,4 @@ def plan(epochs: float, batches: int, examples: int, graph_rows: int, weights: i
     kept = min(max(affordable, FEWEST_EXAMPLES), MOST_EXAMPLES, examples)
     graphs = math.ceil(kept / graph_rows)
     product_cost = (PRODUCT_ON_KEPT_GRAPH if graphs == 1 else PRODUCT) * (graphs + kept * example_cost)
-    return Budget(kept, max(FEWEST_PRODUCTS, funds / product_cost))
+    return Budget(kept, max(ROUGH_PRODUCTS if is_classifier else FEWEST_PRODUCTS, funds / product_cost))

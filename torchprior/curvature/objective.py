@@ -193,7 +193,15 @@ class Objective:
     def plan(self, epochs: float) -> budget.Budget:
         """Return what a measurement may use if it is to cost as much as ``epochs`` of training."""
         weights, rows = sum(param.numel() for param in self.params), self.chunk or self.batch_size
-        own = budget.plan(epochs, self._epoch.batches, int(self._epoch.counts.rows), rows, weights, self._bytes)
+        own = budget.plan(
+            epochs,
+            self._epoch.batches,
+            int(self._epoch.counts.rows),
+            rows,
+            weights,
+            self._bytes,
+            self.likelihood.is_classifier,
+        )
         return own._replace(products=self.totals(own.products)[0] / ranks.count())  # All must take as many.
 
     def read(self, examples: int) -> Reading:

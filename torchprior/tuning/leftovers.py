@@ -5,66 +5,49 @@ a product with another, would be dropped before the network had learned to use i
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from torchprior.curvature import ranks
-from torchprior.curvature.inspection import nodes_behind
 from torchprior.curvature.objective import Objective
-from torchprior.curvature.products import Jacobian
 from torchprior.tuning import dependence
 from torchprior.tuning.candidates import Candidates, Verdict
+from torchprior.tuning.reading import Reads, slices
 
 ROWS, NUMBERS = 2048, 1 << 21  # in the sample, at most. So many rows show an effect that is 2% of the squared error.
 POSITIONS = 32  # that are taken evenly from a sequence or an image
 OUTPUTS = 16  # More are added together.
 SHARE = 0.2  # of the significance. The networks' other test leaves more than this unused.
-LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 class Leftovers:
-    """A sample of the residuals, beside the data that the layers under the sparse prior have read."""
+    """A sample of the residuals, beside the data that the layers under the sparse prior have read.
+
+    Attributes:
+        watching: A context for each forward pass, with gradients, whose residuals are then given to :meth:`add`.
+    """
 
     def __init__(self, objective: Objective, candidates: Candidates) -> None:
         self._objective, self._candidates = objective, candidates
-        by_column = {term.param for term in candidates.terms if term.param.ndim > 1 and term.group_shape()[1] > 1}
-        modules = (module for module in objective.model.modules() if isinstance(module, LAYERS))
-        self._layers = [layer for layer in modules if layer._parameters.get("weight") in by_column]
-        self._inputs: dict[Tensor, Tensor] = {}  # of the last forward pass, by the weight that read them
-        self._weights: list[Tensor] = []
+        shapes = {term.param: term.group_shape() for term in candidates.terms}
+        self.watching = Reads({p: [dim for dim, size in enumerate(shape) if size > 1] for p, shape in shapes.items()})
+        self._weights: dict[Tensor, int] = {}  # with the dimension in which each has a slice for a column
         self._most, self._positions, self._rows_passed = 0, 1, 0
         self._sample: list[Tensor] = []
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Note what the layers read in one forward pass with gradients, for :meth:`add`."""
-
-        def see(layer: nn.Module, args: tuple) -> None:
-            if args and args[0].layout == torch.strided and args[0].ndim > 1:
-                x = args[0] if isinstance(layer, nn.Linear) else args[0].movedim(1, -1)
-                weight, matrices = layer.get_parameter("weight"), _matrices_behind(x)
-                is_later = matrices and self._inputs  # Only the first layer can have data beside what is learned.
-                if x.shape[-1] == weight.shape[1] and not is_later:
-                    self._inputs[weight] = _data_in(x, matrices)
-
-        with ExitStack() as undo:
-            for layer in self._layers:
-                undo.enter_context(layer.register_forward_pre_hook(see))
-            yield
-
     def add(self, residuals: Tensor) -> None:
         """Keep an even share of the rows, since the data may be sorted."""
-        read, self._inputs = self._inputs, {}
-        tables = {weight: x for weight, x in read.items() if len(x) == len(residuals)}
+        reads, tables = self.watching.found(), {}
+        for weight, (x, _) in reads.items():
+            if len(residuals) in x.shape[:-1]:  # A recurrent layer may have the time first.
+                tables[weight] = x.movedim(x.shape.index(len(residuals)), 0)
         if not self._rows_passed and tables:
-            self._weights = list(tables)
+            self._weights = {weight: reads[weight].dim for weight in tables}
             # Ranks and batches may hold sequences of other lengths, so the number is fixed.
             self._positions = POSITIONS if any(x.ndim > 2 for x in tables.values()) else 1
-            self._most = min(ROWS, NUMBERS // (self._positions * self._width())) // ranks.count()
+            self._most = min(ROWS, NUMBERS // (self._positions * sum(self._widths()))) // ranks.count()
         if self._most and all(weight in tables for weight in self._weights):
             stride = math.ceil(self._objective.rows / self._most)
             rows = slice(-self._rows_passed % stride, None, stride)
@@ -74,8 +57,8 @@ class Leftovers:
             )
         self._rows_passed += len(residuals)
 
-    def _width(self) -> int:
-        return sum(weight.shape[1] for weight in self._weights)
+    def _widths(self) -> list[int]:
+        return [weight.shape[dim] for weight, dim in self._weights.items()]
 
     def forget(self) -> None:
         """For a linear model, which could do nothing with such an input."""
@@ -91,7 +74,7 @@ class Leftovers:
         if not self.is_empty:
             pairs = zip(candidates.terms, candidates.spread(is_known, True), strict=True)
             known: dict[Tensor, Tensor] = {term.param: own for term, own in pairs}
-            columns = torch.cat([known[weight].transpose(0, 1).flatten(1).any(1).cpu() for weight in self._weights])
+            columns = torch.cat([slices(known[weight], dim).any(1).cpu() for weight, dim in self._weights.items()])
             chance, copies = SHARE * candidates.significance, self._objective.copies
             found, limit = dependence.find(*self._gathered(), columns, chance, copies)
         scores = self._by_group(found, 0).sqrt()
@@ -108,8 +91,8 @@ class Leftovers:
     def _by_group(self, columns: Tensor | None, rest: float) -> Tensor:
         each = {}
         if columns is not None:
-            pieces = self._objective.mean(columns).split([weight.shape[1] for weight in self._weights])
-            each = {w: own.view(-1, *[1] * (w.ndim - 2)) for w, own in zip(self._weights, pieces, strict=True)}
+            pieces = zip(self._weights.items(), self._objective.mean(columns).split(self._widths()), strict=True)
+            each = {weight: own.view(-1, *[1] * (weight.ndim - dim - 1)) for (weight, dim), own in pieces}
         terms, dtype = self._candidates.terms, self._candidates.dtype
         values = (torch.as_tensor(each.get(t.param, rest), dtype=dtype, device=t.param.device) for t in terms)
         return self._candidates.sums(value.expand(t.group_shape()) for value, t in zip(values, terms, strict=True))
@@ -122,21 +105,8 @@ class Leftovers:
             slots[ranks.index(), : len(own)] = own
             rows = self._objective.total(slots).flatten(0, 1)
             rows = rows[rows.any(1)]
-        numbers = self._positions * self._width()
+        numbers = self._positions * sum(self._widths())
         return rows[:, :numbers].unflatten(1, (self._positions, -1)).transpose(0, 1), rows[:, numbers:]
-
-
-def _matrices_behind(x: Tensor) -> list[Tensor]:
-    leaves = (getattr(node, "variable", None) for node in nodes_behind([x]))
-    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and leaf.ndim > 1]
-
-
-def _data_in(x: Tensor, matrices: list[Tensor]) -> Tensor:
-    """Zero the columns that these move, such as embeddings and hidden units. They can have been fitted to the noise."""
-    if not matrices:
-        return x.detach()
-    direction = torch.randn(sum(map(Tensor.numel, matrices)), device="cpu")
-    return x.detach() * ~Jacobian(x, matrices).times(direction).flatten(0, -2).any(0)
 
 
 def _spaced(x: Tensor, count: int) -> Tensor:

@@ -53,7 +53,7 @@ def measure(
     moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
     constants: dict[torch.Size, Tensor] = {}  # One output serves all the batches, which may be sorted by their targets.
     for batch in objective.batches(max(ROWS, int(USUAL_DRAWS * objective.rows / draws))):
-        with leftovers.watching() if leftovers else nullcontext():
+        with leftovers.watching if leftovers else nullcontext():
             output, target = objective.forward(batch)
         share, jacobian = summed.Summed(objective, output, target), Jacobian(output, centring.params)
         moments.append(share.moments)

@@ -17,7 +17,7 @@ def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> L
     left = Leftovers(objective, candidates)
     with _at_zero(candidates, groups):
         for batch in objective.batches(int(objective.rows)):
-            with left.watching():
+            with left.watching:
                 residuals = _output_and_residuals(objective, batch)[1]
             left.add(residuals)
     return left

@@ -5,6 +5,7 @@ a product with another, would be dropped before the network had learned to use i
 """
 
 import math
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
@@ -14,7 +15,7 @@ from torchprior.curvature import ranks
 from torchprior.curvature.objective import Objective
 from torchprior.tuning import dependence
 from torchprior.tuning.candidates import Candidates, Verdict
-from torchprior.tuning.reading import Reads, slices
+from torchprior.tuning.reading import Read, slices
 
 ROWS, NUMBERS = 2048, 1 << 21  # in the sample, at most. So many rows show an effect that is 2% of the squared error.
 POSITIONS = 32  # that are taken evenly from a sequence or an image
@@ -23,24 +24,18 @@ SHARE = 0.2  # of the significance. The networks' other test leaves more than th
 
 
 class Leftovers:
-    """A sample of the residuals, beside the data that the layers under the sparse prior have read.
-
-    Attributes:
-        watching: A context for each forward pass, with gradients, whose residuals are then given to :meth:`add`.
-    """
+    """A sample of the residuals, beside the data that the layers under the sparse prior have read."""
 
     def __init__(self, objective: Objective, candidates: Candidates) -> None:
         self._objective, self._candidates = objective, candidates
-        shapes = {term.param: term.group_shape() for term in candidates.terms}
-        self.watching = Reads({p: [dim for dim, size in enumerate(shape) if size > 1] for p, shape in shapes.items()})
         self._weights: dict[Tensor, int] = {}  # with the dimension in which each has a slice for a column
         self._most, self._positions, self._rows_passed = 0, 1, 0
         self._sample: list[Tensor] = []
 
-    def add(self, residuals: Tensor) -> None:
+    def add(self, reads: Mapping[Tensor, Read], residuals: Tensor) -> None:
         """Keep an even share of the rows, since the data may be sorted."""
-        reads, tables = self.watching.found(), {}
-        for weight, (x, _) in reads.items():
+        tables = {}
+        for weight, (_, x, _) in reads.items():
             if len(residuals) in x.shape[:-1]:  # A recurrent layer may have the time first.
                 tables[weight] = x.movedim(x.shape.index(len(residuals)), 0)
         if not self._rows_passed and tables:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -10,10 +9,10 @@ from torch import Tensor
 
 from torchprior.curvature import summed
 from torchprior.curvature.objective import Objective
-from torchprior.curvature.products import Jacobian
 from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.centring import Centring
 from torchprior.tuning.leftovers import Leftovers
+from torchprior.tuning.reading import Reads
 
 ROWS = 256  # in one backward pass. Larger pieces need more draws each, and smaller ones more passes.
 FEWEST_DRAWS, USUAL_DRAWS = 2, 4  # for each piece. With many rows the pieces grow to have the second, if they fit.
@@ -46,33 +45,35 @@ def measure(
 ) -> Pulls:
     """Read the data once. Only a few draws are held at a time, and their squares are added up."""
     distances = [term.distance() for term in candidates.terms]
-    centring = Centring(objective, [term.param for term in candidates.terms])
-    gradient = [torch.zeros_like(param, dtype=distances[0].dtype) for param in centring.params]
+    centring, reads = Centring(objective, [term.param for term in candidates.terms]), Reads(candidates)
+    gradient: list[Tensor] = []
     squares, seen = ([torch.zeros_like(each) for each in distances] for _ in range(2))
     effect, overlap = (torch.zeros_like(candidates.sizes, dtype=distances[0].dtype) for _ in range(2))
     moments, unfitted, drawn, pairs = [], [], 0.0, 0.0
     constants: dict[torch.Size, Tensor] = {}  # One output serves all the batches, which may be sorted by their targets.
     for batch in objective.batches(max(ROWS, int(USUAL_DRAWS * objective.rows / draws))):
-        with leftovers.watching if leftovers else nullcontext():
+        with reads:
             output, target = objective.forward(batch)
-        share, jacobian = summed.Summed(objective, output, target), Jacobian(output, centring.params)
+        share, read = summed.Summed(objective, output, target), reads.found()
+        gradients = centring.gradients_of(output, read)
         moments.append(share.moments)
         if leftovers:
-            leftovers.add(share.residuals)
+            leftovers.add(read, share.residuals)
         if objective.likelihood.has_noise:
             constant = constants.setdefault(output.shape[1:], output.detach().mean(0))
             unfitted.append(summed.Summed(objective, constant.expand_as(output), target).moments)
-        _add(gradient, (each[0] for each in jacobian.each_transposed(share.residuals[None])))
+        own = [each[0] for each in gradients(share.residuals[None])]
+        gradient = list(map(torch.add, gradient, own)) if gradient else own
         count = max(FEWEST_DRAWS, math.ceil(draws * len(output) / objective.rows))
         block = objective.backward_passes(len(output))
         for noise in share.assumed_noise(count, block):
-            pulls = centring.centred(centring.learn(jacobian.each_transposed(noise)))
+            pulls = centring.centred(centring.learn(gradients(noise)))
             _add(squares, (each.square().sum(0) for each in pulls))
             effect += candidates.sums(map(torch.mul, pulls, distances)).square().sum(0)
             overlap += candidates.sums(each[1:] * each[:-1] for each in pulls).square().sum(0)
             drawn, pairs = drawn + len(noise), pairs + len(noise) - 1
         for noise in share.seen_noise(count, block) if with_excess and share.has_own_noise else ():
-            _add(seen, (each.square().sum(0) for each in centring.centred(jacobian.each_transposed(noise))))
+            _add(seen, (each.square().sum(0) for each in centring.centred(gradients(noise))))
     gradient, squares = ([objective.total(each) for each in tensors] for tensors in (gradient, squares))
     gradient = [each[0] for each in centring.centred([each[None] for each in gradient], objective)]
     trace, (drawn, pairs) = candidates.sums(squares), objective.totals(drawn, pairs)

@@ -13,11 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchprior.curvature.inspection import generator_on, nodes_behind
 from torchprior.curvature.products import Jacobian
-
-
-class Read(NamedTuple):
-    table: Tensor  # with the columns last
-    dim: int  # along which the weight has a slice for each column
+from torchprior.tuning.candidates import Candidates
 
 
 class Call(NamedTuple):
@@ -28,30 +24,50 @@ class Call(NamedTuple):
     args: Sequence
     kwargs: Mapping[str, Any]
     place: int  # of the data in args
+    result: Tensor | None  # if it is one tensor with a gradient
+
+    def repeated(self, x: Tensor) -> Tensor:
+        """Return its first result on other data."""
+        args = (*self.args[: self.place], x.clone(), *self.args[self.place + 1 :])
+        return next(_tensors([self.function(*args, **self.kwargs)]), x)
+
+
+class Read(NamedTuple):
+    call: Call
+    table: Tensor  # the data, with their columns last
+    dim: int  # along which the weight has a slice for each column
+
+    def on_ones(self) -> tuple[Tensor, Jacobian]:
+        """Return the call's result, and the Jacobian that it would have in the weight if all the data were 1."""
+        call = self.call
+        assert call.result is not None
+        ones = torch.ones_like(call.args[call.place], dtype=call.weight.dtype)
+        return call.result, Jacobian(call.repeated(ones), [call.weight])
 
 
 class Reads(TorchFunctionMode):
-    """Enter it around a forward pass with gradients, and then call :meth:`found`.
+    """Enter it around a forward pass with gradients, and then call :meth:`found`."""
 
-    Args:
-        dims: For each weight, the dimensions along which to look for its slices.
-    """
-
-    def __init__(self, dims: Mapping[Tensor, Sequence[int]]) -> None:
+    def __init__(self, candidates: Candidates) -> None:
         super().__init__()
-        self._dims = dims
-        self._origins = {weight: weight for weight in dims}  # also of what has been made from a weight
+        shapes: dict[Tensor, Sequence[int]] = {term.param: term.group_shape() for term in candidates.terms}
+        self._dims = {weight: [dim for dim, size in enumerate(shape) if size > 1] for weight, shape in shapes.items()}
+        self._origins = {weight: weight for weight in shapes}  # also of what has been made from a weight
         self._calls: list[Call] = []
         self._pairings: dict[tuple, tuple[int, int] | None] = {}
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        for operand in _tensors([*args, *kwargs.values()]):
-            if (weight := self._origins.get(operand)) is not None:
-                places = (place for place, arg in enumerate(args) if _may_be_data(arg) and arg not in self._origins)
-                self._calls += [Call(weight, func, args, kwargs, place) for place in places]
-                if isinstance(result, Tensor) and result.numel() == weight.numel():
-                    self._origins.setdefault(result, weight)
+        weights = [self._origins[each] for each in _tensors([*args, *kwargs.values()]) if each in self._origins]
+        if not weights:
+            return result
+        places = [place for place, arg in enumerate(args) if _may_be_data(arg) and arg not in self._origins]
+        tracked = result if isinstance(result, Tensor) and result.requires_grad else None
+        self._calls += [Call(weight, func, args, kwargs, place, tracked) for weight in weights for place in places]
+        if places and tracked is not None:
+            result = result.clone()  # The next op may work in place.
+        if isinstance(result, Tensor) and result.numel() == weights[0].numel():
+            self._origins.setdefault(result, weights[0])
         return result
 
     def found(self) -> dict[Tensor, Read]:
@@ -67,7 +83,7 @@ class Reads(TorchFunctionMode):
             if key not in self._pairings:
                 self._pairings[key] = _pairing(call, self._dims[call.weight])
             if pairing := self._pairings[key]:
-                reads[call.weight] = Read(_data_in(x.movedim(pairing[0], -1), matrices), pairing[1])
+                reads[call.weight] = Read(call, _data_in(x.movedim(pairing[0], -1), matrices), pairing[1])
         return reads
 
 
@@ -105,8 +121,7 @@ def slices(values: Tensor, dim: int) -> Tensor:
 
 
 def _gradient(call: Call, x: Tensor) -> Tensor:
-    args = (*call.args[: call.place], x.clone(), *call.args[call.place + 1 :])
-    result = next(_tensors([call.function(*args, **call.kwargs)]), x)
+    result = call.repeated(x)
     return torch.autograd.grad(result, call.weight, _noise_like(result), retain_graph=True)[0]
 
 

@@ -10,16 +10,17 @@ from torchprior.curvature import scaling, summed
 from torchprior.curvature.objective import Objective
 from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.leftovers import Leftovers
+from torchprior.tuning.reading import Reads
 
 
 def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> Leftovers:
     """Return the errors that a network makes without the groups in this mask."""
-    left = Leftovers(objective, candidates)
+    left, reads = Leftovers(objective, candidates), Reads(candidates)
     with _at_zero(candidates, groups):
         for batch in objective.batches(int(objective.rows)):
-            with left.watching:
+            with reads:
                 residuals = _output_and_residuals(objective, batch)[1]
-            left.add(residuals)
+            left.add(reads.found(), residuals)
     return left
 
 

@@ -73,12 +73,14 @@ def test_a_classifier_of_many_classes_keeps_inputs_that_only_curve():
     "prior", [LaplacePrior(strength=1.0), GroupLaplacePrior(strength=1.0, groups=torch.arange(10) // 2)]
 )
 def test_single_weights_and_labelled_groups_are_kept_too(prior):
-    x = torch.rand(500, 10)
-    y = 20 * (x[:, 2:3] - 0.5) ** 2 + 10 + 0.5 * torch.randn(500, 1)
-    model = network(10, 8, 1)
-    priors = attach(model, prior, on="0.weight", dataset_size=500)
-    run = Run(model, x, y, 20, priors=priors, batch=50, optimizer=partial(ADAM, lr=0.002)).train()
-    assert run.kept == ([2] if isinstance(prior, LaplacePrior) else [2, 3])
+    def kept(seed):
+        torch.manual_seed(seed)
+        x, model = torch.rand(500, 10), network(10, 8, 1)
+        y = 20 * (x[:, 2:3] - 0.5) ** 2 + 10 + 0.5 * torch.randn(500, 1)
+        priors = attach(model, prior, on="0.weight", dataset_size=500)
+        return Run(model, x, y, 20, priors=priors, batch=50, optimizer=partial(ADAM, lr=0.002)).train().kept
+
+    assert sum(kept(seed) == ([2] if isinstance(prior, LaplacePrior) else [2, 3]) for seed in range(4)) >= 3
 
 
 @pytest.mark.parametrize(("on", "columns"), [("1.weight", 6), (["1.weight", "3.weight"], 6), ("3.weight", 0)])

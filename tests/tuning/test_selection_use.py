@@ -160,7 +160,7 @@ def test_beside_an_evidence_tuner_and_a_multiplier():
         (lambda: curved(optimizer=partial(ADAM, lr=1e-4)), "the weights hardly moved"),
         (lambda: curved(1, batch=10), "the search had not converged"),
         (lambda: Run(nn.Linear(120, 1), *sparse_data(), 20, optimizer=partial(ADAM, lr=100)), "fit has not converged"),
-        (lambda: Run(network(120, 64, 1), *sparse_data(), 200), "can fit the noise"),
+        (lambda: Run(network(3, 64, 1), *sparse_data(20, 3), 200), "can fit the noise"),
     ],
 )
 def test_doubts_are_warned_of_and_recorded(make, doubt):

@@ -16,7 +16,7 @@ from torchprior.tuning.reading import Reads
 def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> Leftovers:
     """Return the errors that a network makes without the groups in this mask."""
     left, reads = Leftovers(objective, candidates), Reads(candidates)
-    with _at_zero(candidates, groups):
+    with at_zero(candidates, groups):
         for batch in objective.batches(int(objective.rows)):
             with reads:
                 residuals = _output_and_residuals(objective, batch)[1]
@@ -34,7 +34,7 @@ def savings(objective: Objective, candidates: Candidates, groups: Tensor, most: 
     for batch in objective.batches(int(objective.rows)):
         (output, residuals), trials = _output_and_residuals(objective, batch), []
         for group in groups:
-            with _at_zero(candidates, numbers == group):
+            with at_zero(candidates, numbers == group):
                 other_output, other_residuals = _output_and_residuals(objective, batch)
             move, slope = other_output - output, other_residuals + residuals
             parts = torch.stack([move * slope, move, slope, torch.ones_like(move)])
@@ -55,6 +55,6 @@ def _output_and_residuals(objective: Objective, batch: Any) -> tuple[Tensor, Ten
     return output.detach().to(residuals, copy=True), residuals
 
 
-def _at_zero(candidates: Candidates, groups: Tensor) -> AbstractContextManager:
+def at_zero(candidates: Candidates, groups: Tensor) -> AbstractContextManager:
     pairs = zip(candidates.terms, candidates.spread(groups, False), strict=True)
     return scaling.moved({term.param: term.distance() * is_in for term, is_in in pairs}, -1)

@@ -15,7 +15,7 @@ from torchprior.core.term import Term
 from torchprior.core.terms import is_number
 from torchprior.curvature.objective import Objective
 from torchprior.priors.values import outlasting
-from torchprior.tuning import annealing, doubts, escapes, lifecycle, pulls, stepwise
+from torchprior.tuning import annealing, doubts, escapes, lifecycle, output_layer, pulls, stepwise
 from torchprior.tuning.candidates import Candidates, Verdict
 from torchprior.tuning.leftovers import Leftovers
 
@@ -87,16 +87,17 @@ class SelectionTuner:
         self._kept: Tensor | None = None  # once there is a verdict
         self._steps_since = self._steps_before = 0  # of the optimizer: since the last call of step(), and up to it
         self.history: list[dict[str, Any]] = []
-        self._hush()
+        self._correct_first_weights()
         terms.hand_to(self)
         self._apply()  # A strong prior could kill a network before the first update.
 
-    def _hush(self) -> None:
+    def _correct_first_weights(self) -> None:
         objective, candidates = self._objective, self._candidates
         with objective.inspecting(0):
             factors = annealing.hushing(candidates, pulls.measure(objective, candidates, DRAWS, with_excess=False))
-        if factors is not None:
-            self._scale(factors)
+            if factors is not None:
+                self._scale(factors)
+            output_layer.correct(objective, candidates)
 
     @torch.no_grad()
     def _scale(self, factors: Tensor) -> None:

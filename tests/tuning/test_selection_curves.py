@@ -89,7 +89,7 @@ def test_only_data_are_tested_and_never_hidden_units(on, columns):
     objective = Objective(model, F.mse_loss, [(torch.randn(50, 6), torch.randn(50, 1))], None, None)
     candidates = Candidates(terms_of(attach(model, INPUTS, on=on)), 0.05)
     with objective.inspecting(0):
-        left = removal.leftovers(objective, candidates, candidates.exempt)
+        left = removal.leftovers(objective, candidates, candidates.exempt, {})
     assert left._gathered()[0][0].any(0).sum() == columns
 
 
@@ -163,7 +163,7 @@ def test_a_saving_is_twice_the_rise_in_the_squared_error_about_its_mean():
     objective = Objective(model, F.mse_loss, batches, lambda model, batch: (model(batch[0][0]), batch[1]), None)
     candidates = Candidates(terms_of(attach(model, INPUTS, on="0.weight")), 0.05)
     with objective.inspecting(0):
-        found, _ = removal.savings(objective, candidates, torch.arange(4), torch.full([4], math.inf))
+        found, _ = removal.savings(objective, candidates, torch.arange(4), {}, torch.full([4], math.inf))
     spreads = torch.stack([(model(x * (torch.arange(4) != j)) - y).var(correction=0) for j in range(5)])
     torch.testing.assert_close(found, 2 * objective.size * (spreads[:4] - spreads[4]))
 

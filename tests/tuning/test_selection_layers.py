@@ -12,7 +12,7 @@ from tests.tuning.selection_runs import ADAM, INPUTS, Run
 from torchprior import GroupLaplacePrior, LaplacePrior, SelectionTuner, attach
 from torchprior.attachment import terms_of
 from torchprior.curvature.objective import Objective
-from torchprior.tuning import pulls
+from torchprior.tuning import pulls, removal
 from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.reading import Reads
 
@@ -96,6 +96,17 @@ def test_an_inputs_mean_adds_nothing_to_its_noise(name):
             return pulls.measure(objective, Candidates(terms_of(priors), 0.05), 200, with_excess=False).trace
 
     torch.testing.assert_close(trace(x + 10), trace(x), rtol=0.02, atol=0)
+
+
+def test_an_input_that_is_taken_out_is_left_at_its_mean():
+    model, x = nn.Sequential(nn.Linear(3, 50), nn.Linear(50, 1)), 100 + torch.randn(256, 3)
+    objective = Objective(model, F.mse_loss, [(x, torch.randn(256, 1))], None, None)
+    candidates, is_out = Candidates(terms_of(attach(model, INPUTS, on="0.weight")), 0.05), torch.arange(3) == 1
+    with objective.inspecting(0):
+        means = pulls.measure(objective, candidates, 256, with_excess=False).means
+    expected = model(x.where(~is_out, x.mean(0)))
+    with removal.at_zero(candidates, is_out, means):
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-3)
 
 
 def normalised(outputs=1):

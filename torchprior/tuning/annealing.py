@@ -119,13 +119,16 @@ def judge(
     if len(weakest := passed[worth[passed].argsort(stable=True)[:MOST_TRIED]]):
         needed = pulls.excess * dispersion * limits
         most = needed * (RARE * left.concentration()).clamp(min=1 / FEWEST_ROWS)
-        shown, spread = removal.savings(objective, candidates, weakest, most[weakest]).to(worth) / needed[weakest]
+        saved = removal.savings(objective, candidates, weakest, pulls.means, most[weakest])
+        shown, spread = saved.to(worth) / needed[weakest]
         shown = torch.where(spread > 1, shown, spread)
         worth[weakest] = objective.mean(torch.fmin(worth[weakest], shown.clamp(min=0)))
     thresholds = (limits / degrees).sqrt()
     kept = (worth > 1) | candidates.exempt
     verdict = Verdict(kept, worth.sqrt() * thresholds, thresholds)
-    return verdict if left.is_empty else verdict.or_else(removal.leftovers(objective, candidates, ~kept).judge(kept))
+    if left.is_empty:
+        return verdict
+    return verdict.or_else(removal.leftovers(objective, candidates, ~kept, pulls.means).judge(kept))
 
 
 def _pull_at_zero(candidates: Candidates, pulls: Pulls) -> Tensor:

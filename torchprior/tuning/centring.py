@@ -10,6 +10,7 @@ from torchprior.curvature.products import Jacobian
 from torchprior.tuning.reading import Read
 
 CONSTANT = 1e-6  # An input that varies by less than this share of its square only repeats the bias.
+Means = Mapping[Tensor, tuple[Tensor, Tensor]]  # for each weight with a bias: that, and the means of its inputs
 
 
 class Centring:
@@ -68,6 +69,10 @@ class Centring:
             sums = torch.broadcast_tensors(*(each.sum(over, keepdim=True) for each in products))
             self._sums[weight] = self._sums.get(weight, 0) + torch.stack(sums)
         return draws
+
+    def means(self, objective: Objective) -> Means:
+        sums = {weight: objective.total(self._sums[weight][:2, 0]) for weight in self._biases}
+        return {weight: (self._biases[weight], torch.div(*each).nan_to_num(0, 0, 0)) for weight, each in sums.items()}
 
     def centred(self, gradients: list[Tensor], over_ranks: Objective | None = None) -> list[Tensor]:
         found = dict(zip(self._weights, gradients, strict=False))

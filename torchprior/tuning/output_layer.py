@@ -32,7 +32,7 @@ def correct(objective: Objective, candidates: Candidates) -> None:
     sparse = {term.param for term in candidates.terms}
     params = [param for param in reversed(objective.params) if param not in sparse]
     sample = _Sample(objective)
-    with removal.at_zero(candidates, ~candidates.exempt):  # as they will be once the random first weights have gone
+    with removal.at_zero(candidates, ~candidates.exempt, {}):  # as they will be once the random first weights have gone
         flat = sample.outputs()
     with scaling.batch_statistics(objective):
         now = sample.outputs()
@@ -46,7 +46,7 @@ def correct(objective: Objective, candidates: Candidates) -> None:
         width = math.sqrt(max((along + against) / 2 - least, 0) / deviation)
         if along > least and width > TOO_WIDE and (weight := _last_weight(sample, params, now)) is not None:
             weight.mul_(USUAL / width)
-    with removal.at_zero(candidates, ~candidates.exempt):
+    with removal.at_zero(candidates, ~candidates.exempt, {}):
         flat = sample.outputs()
     if min(sample.loss(flat), sample.loss(now)) > least + deviation and (found := _last_bias(sample, params)):
         bias, slope = found

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchprior.curvature import summed
 from torchprior.curvature.objective import Objective
 from torchprior.tuning.candidates import Candidates
-from torchprior.tuning.centring import Centring
+from torchprior.tuning.centring import Centring, Means
 from torchprior.tuning.leftovers import Leftovers
 from torchprior.tuning.reading import Reads
 
@@ -31,6 +31,7 @@ class Pulls(NamedTuple):
     excess: Tensor  # of its own noise over the usual, as when its inputs are large where the errors are
     dispersion: float
     unfitted: float  # the same if all outputs were equal, for a loss with a level of noise
+    means: Means
 
     def chi_square(self, candidates: Candidates, gradient: Sequence[Tensor]) -> Tensor:
         """Return a gradient's squared size, which noise would make ``dispersion * freedom`` on average."""
@@ -91,6 +92,7 @@ def measure(
         excess=excess.nan_to_num(1).clamp(1, MOST_EXCESS),
         dispersion=dispersion,
         unfitted=summed.dispersion(objective, unfitted or moments, centred=True),
+        means=centring.means(objective),
     )
 
 

@@ -9,14 +9,15 @@ from torch import Tensor
 from torchprior.curvature import scaling, summed
 from torchprior.curvature.objective import Objective
 from torchprior.tuning.candidates import Candidates
+from torchprior.tuning.centring import Means
 from torchprior.tuning.leftovers import Leftovers
 from torchprior.tuning.reading import Reads
 
 
-def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> Leftovers:
+def leftovers(objective: Objective, candidates: Candidates, groups: Tensor, means: Means) -> Leftovers:
     """Return the errors that a network makes without the groups in this mask."""
     left, reads = Leftovers(objective, candidates), Reads(candidates)
-    with at_zero(candidates, groups):
+    with at_zero(candidates, groups, means):
         for batch in objective.batches(int(objective.rows)):
             with reads:
                 residuals = _output_and_residuals(objective, batch)[1]
@@ -25,7 +26,7 @@ def leftovers(objective: Objective, candidates: Candidates, groups: Tensor) -> L
 
 
 @torch.no_grad()
-def savings(objective: Objective, candidates: Candidates, groups: Tensor, most: Tensor) -> Tensor:
+def savings(objective: Objective, candidates: Candidates, groups: Tensor, means: Means, most: Tensor) -> Tensor:
     """Return twice the rise in the loss when each of these groups is put at zero, and that with no row above ``most``.
 
     A row's rise is the move of its outputs times their mean slope on the way, which is exact for a squared error.
@@ -34,7 +35,7 @@ def savings(objective: Objective, candidates: Candidates, groups: Tensor, most: 
     for batch in objective.batches(int(objective.rows)):
         (output, residuals), trials = _output_and_residuals(objective, batch), []
         for group in groups:
-            with at_zero(candidates, numbers == group):
+            with at_zero(candidates, numbers == group, means):
                 other_output, other_residuals = _output_and_residuals(objective, batch)
             move, slope = other_output - output, other_residuals + residuals
             parts = torch.stack([move * slope, move, slope, torch.ones_like(move)])
@@ -55,6 +56,16 @@ def _output_and_residuals(objective: Objective, batch: Any) -> tuple[Tensor, Ten
     return output.detach().to(residuals, copy=True), residuals
 
 
-def at_zero(candidates: Candidates, groups: Tensor) -> AbstractContextManager:
-    pairs = zip(candidates.terms, candidates.spread(groups, False), strict=True)
-    return scaling.moved({term.param: term.distance() * is_in for term, is_in in pairs}, -1)
+def at_zero(candidates: Candidates, groups: Tensor, means: Means) -> AbstractContextManager:
+    return scaling.moved(moves(candidates, groups, means), 1)
+
+
+def moves(candidates: Candidates, shares: Tensor, means: Means) -> dict[Tensor, Tensor]:
+    """Return the changes that take these shares off the groups, and leave to the biases what their means gave."""
+    found: dict[Tensor, Tensor] = {}
+    for term, share in zip(candidates.terms, candidates.spread(shares, 0), strict=True):
+        found[term.param] = -term.distance() * share
+        if term.param in means:
+            bias, mean = means[term.param]
+            found[bias] = found.get(bias, 0) - (found[term.param] * mean).flatten(1).sum(1)
+    return found

@@ -15,8 +15,9 @@ from torchprior.core.term import Term
 from torchprior.core.terms import is_number
 from torchprior.curvature.objective import Objective
 from torchprior.priors.values import outlasting
-from torchprior.tuning import annealing, doubts, escapes, lifecycle, output_layer, pulls, stepwise
+from torchprior.tuning import annealing, doubts, escapes, lifecycle, output_layer, pulls, removal, stepwise
 from torchprior.tuning.candidates import Candidates, Verdict
+from torchprior.tuning.centring import Means
 from torchprior.tuning.leftovers import Leftovers
 
 FORMAT = 1  # of the saved state
@@ -94,17 +95,16 @@ class SelectionTuner:
     def _correct_first_weights(self) -> None:
         objective, candidates = self._objective, self._candidates
         with objective.inspecting(0):
-            factors = annealing.hushing(candidates, pulls.measure(objective, candidates, DRAWS, with_excess=False))
-            if factors is not None:
-                self._scale(factors)
+            found = pulls.measure(objective, candidates, DRAWS, with_excess=False)
+            if (factors := annealing.hushing(candidates, found)) is not None:
+                self._scale(factors, {})
             output_layer.correct(objective, candidates)
 
     @torch.no_grad()
-    def _scale(self, factors: Tensor) -> None:
+    def _scale(self, factors: Tensor, means: Means) -> None:
         """Move each group toward ``loc``, to this share of its distance."""
-        candidates = self._candidates
-        for term, factor in zip(candidates.terms, candidates.spread(self._objective.mean(factors), 1), strict=True):
-            term.param.sub_((1 - factor) * term.distance())
+        for param, move in removal.moves(self._candidates, 1 - self._objective.mean(factors), means).items():
+            param.add_(move)
 
     def step(self) -> None:
         """Count an epoch, and update the priors if it is time. After the last, warn of any doubt about the result."""
@@ -160,13 +160,14 @@ class SelectionTuner:
             degrees = annealing.degrees_of_freedom(objective, candidates, found, ways, dispersion)
             verdict = annealing.judge(objective, candidates, found, left, degrees, dispersion)
             is_crowded = annealing.is_crowded(degrees[verdict.kept], objective.observations)
+            self._scale(verdict.kept.to(candidates.dtype), found.means)
             self._decide(epoch, verdict, doubts.at_verdict(found, verdict.kept, is_crowded, dispersion, self._movement))
         else:
             strengths, penalty, withering = annealing.pressure(candidates, found, ways, left, dispersion, progress)
             if ways.powers:
                 elapsed = (epoch - (self.history[-1]["epoch"] if self.history else 0)) / max(self._schedule)
                 before = candidates.norms()
-                self._scale(withering.mul(-elapsed).exp())
+                self._scale(withering.mul(-elapsed).exp(), found.means)
                 self._movement = self._movement.after(before, candidates.norms(), progress)
             decays = ways.decays(objective, penalty / objective.size)
             named = {name: decays[param] for name, param in self._named().items() if param in decays}

@@ -12,7 +12,7 @@ from tests.tuning.selection_runs import ADAM, INPUTS, Run
 from torchprior import GroupLaplacePrior, LaplacePrior, SelectionTuner, attach
 from torchprior.attachment import terms_of
 from torchprior.curvature.objective import Objective
-from torchprior.tuning import pulls, removal
+from torchprior.tuning import doubts, pulls, removal
 from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.reading import Reads
 
@@ -96,6 +96,13 @@ def test_an_inputs_mean_adds_nothing_to_its_noise(name):
             return pulls.measure(objective, Candidates(terms_of(priors), 0.05), 200, with_excess=False).trace
 
     torch.testing.assert_close(trace(x + 10), trace(x), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("is_hidden", [False, True])
+def test_a_read_that_cannot_be_followed_is_warned_of(is_hidden):
+    model, x = Own(torch.vmap(F.linear, (0, None, None)) if is_hidden else F.linear), torch.randn(200, WIDTH)
+    run = Run(model, x, x[:, :1] + 0.3 * torch.randn(200, 1), 10, batch=50, priors=attach(model, INPUTS, on="w"))
+    assert (doubts.UNSEEN in run.train().tuner.history[-1]["doubts"]) == is_hidden
 
 
 def test_an_input_that_is_taken_out_is_left_at_its_mean():

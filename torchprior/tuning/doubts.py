@@ -36,6 +36,10 @@ UNLEARNED = (
     "the network has learned less than half the effect of an input that was kept. Train for longer, raise the learning "
     "rate, or standardise the inputs and targets"
 )
+UNSEEN = (
+    "no op was seen to read the data with the sparse weights, so inputs without a straight-line effect may have been "
+    "dropped. Keep that layer out of TorchScript and torch.vmap, and pad sequences in place of packing them"
+)
 MISSED = "the data pull hard on an input that was dropped. Train for longer, so that the search can converge"
 AT_VERDICT = FITS_NOISE, TOO_SLOW, HARDLY_MOVED  # More training can settle the others, but not these.
 
@@ -80,6 +84,7 @@ def at_end(
     signs = {
         NOT_CONVERGED: (is_pulled & kept).any(),
         UNLEARNED: (is_needed & kept & (errors.scores.square() > pulls.effect / dispersion)).any(),
+        UNSEEN: left.is_blind and not kept.all(),
         MISSED: ((is_pulled | is_needed) & ~kept).any(),
     }
     return [doubt for doubt, is_seen in signs.items() if is_seen]

@@ -31,6 +31,7 @@ class Leftovers:
         self._weights: dict[Tensor, int] = {}  # with the dimension in which each has a slice for a column
         self._most, self._positions, self._rows_passed = 0, 1, 0
         self._sample: list[Tensor] = []
+        self._is_linear = False
 
     def add(self, reads: Mapping[Tensor, Read], residuals: Tensor) -> None:
         """Keep an even share of the rows, since the data may be sorted."""
@@ -58,10 +59,19 @@ class Leftovers:
     def forget(self) -> None:
         """For a linear model, which could do nothing with such an input."""
         self._sample.clear()
+        self._is_linear = True
 
     @cached_property
     def is_empty(self) -> bool:
         return bool(self._objective.totals(not self._sample)[0])
+
+    @property
+    def is_blind(self) -> bool:
+        """Say whether a network has read its data in a way that could not be followed. An embedding reads none."""
+        tables = {m.weight for m in self._objective.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+        shapes = (term.group_shape() for term in self._candidates.terms if term.param not in tables)
+        has_columns = any(len(shape) > 1 and shape[1] > 1 for shape in shapes)
+        return has_columns and not self._is_linear and not self._weights
 
     def judge(self, is_known: Tensor) -> Verdict:
         """Return the groups that read such an input. Those that are known to be useful may be among them or not."""

@@ -61,7 +61,7 @@ def rank(hessian: Tensor) -> int:
 
 
 def _plain_inverse(hessian: Tensor) -> Tensor | None:
-    """Return the inverse if no direction is open. That takes a fifth as long as the eigenvectors."""
+    """Return the inverse if no direction is open. That is quicker than finding the eigenvectors."""
     root, failed = torch.linalg.cholesky_ex(hessian)
     if failed:
         return None

@@ -184,6 +184,20 @@ def test_a_network_with_more_weights_than_rows_matches_the_best_fixed_prior(rows
     assert F.mse_loss(model(test_x), test_y) < 1.1 * best_fixed(build, F.mse_loss, *data, epochs, 50, precisions)
 
 
+def test_a_short_run_does_not_take_its_misfit_for_noise(monkeypatch):
+    x, y, test_x, test_y = friedman(400, 20, 1)
+    loader, sgd = in_batches(x, y, 32), partial(torch.optim.SGD, lr=0.02, momentum=0.9)
+
+    def noise_and_loss():
+        priors = attach(model := seeded(network, 20, 100, 1)(), GaussianPrior(1), dataset_size=400)
+        fit(model, priors, tuner := EvidenceTuner(priors, F.mse_loss, loader, epochs=30), F.mse_loss, loader, 30, sgd)
+        return max(row["mse_noise"] for row in tuner.history), F.mse_loss(model(test_x), test_y)
+
+    noise, loss = noise_and_loss()
+    monkeypatch.setattr(mackay, "MOST_NOISE", np.inf)
+    assert noise**2 < 2.2 * y.square().mean() and loss < noise_and_loss()[1]
+
+
 def test_a_network_is_kept_from_interpolating(monkeypatch):
     x = torch.randn(200, 250)
     y = x[:, :3].sum(1, keepdim=True).tanh() + 0.3 * torch.randn(200, 1)
@@ -351,3 +365,15 @@ def test_pure_noise_does_not_drive_sgd_to_diverge():
     y -= 0.8 * x @ torch.linalg.lstsq(x, y).solution  # The evidence now grows with the strength for ever.
     tuned(model, F.mse_loss, x, y, 200, optimizer=SGD)
     assert model.weight.abs().max() < 0.05
+
+
+def test_the_prior_does_not_tighten_for_ever_against_weights_that_it_cannot_reach(monkeypatch):
+    x, y, *_ = friedman(400, 20, 1)
+
+    def last_strength():
+        model = seeded(normalised, nn.BatchNorm1d, 1)()
+        return tuned(model, F.mse_loss, x, y, 60, 50, optimizer=partial(ADAM, lr=0.005))["strength"]["0.weight"]
+
+    found = last_strength()
+    monkeypatch.setattr(mackay, "LEAST_REACH", 0)
+    assert found < last_strength() / 2

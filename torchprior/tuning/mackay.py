@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 FIRST_CHANGE, CHANGE = 1e4, 4.0  # The most by which one update moves a strength. The first has the start to undo.
 FEWEST_RESIDUALS = 0.05  # Of the observations, at least this share counts as left over to measure the noise.
+MOST_NOISE = 2  # times the targets' mean square. At 1, the first update is too weak for normalised networks.
 FIRST_GAMMA, MOST_GAMMA = 0.5, 0.9  # The first update, and any other, leaves gamma within this share of them.
 TIGHTENING = 1.2  # the factor between the strengths that are tried for that
+LEAST_REACH = 0.25  # of gamma, which the priors must then be able to lower. Behind BatchNorm they have a twentieth.
 OUTWEIGHING = 100  # A prior this many times as stiff as the data has switched its weights off, and tightens no more.
 
 # The factor on MacKay's strength that follows calibration. These were chosen by held-out loss.
@@ -34,6 +36,7 @@ class Measurement(NamedTuple):
     gamma_at: Callable[[float], float]  # the same, if all strengths were that many times as large
     stiffest: float  # the loss's largest curvature
     loss: float
+    unfitted: float  # the squared error of outputs that are all 0, for a network; otherwise infinity
     observations: float
     weights: int
     load: float  # gamma over the most that the data could determine: 1 where the model has learned them by heart
@@ -47,8 +50,11 @@ class Measurement(NamedTuple):
 
 
 def noise_variance(found: Measurement) -> float:
-    """Return the loss that the noise alone would give. The fit has absorbed ``gamma`` observations' worth of it."""
-    return found.loss / max(1 - found.gamma / found.observations, FEWEST_RESIDUALS)
+    """Return the loss that the noise alone would give. The fit has absorbed ``gamma`` observations' worth of it.
+
+    Much more than the targets' own size is a network's failure to fit, which a tighter prior would only worsen.
+    """
+    return min(found.loss / max(1 - found.gamma / found.observations, FEWEST_RESIDUALS), MOST_NOISE * found.unfitted)
 
 
 def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: bool, is_stable: bool) -> list[float]:
@@ -98,12 +104,14 @@ def _least_change(found: Measurement, is_first: bool) -> float:
     """Return the least factor on the strengths that keeps the model from interpolating, or 0 if any will do.
 
     A fit that passes through the data shows no noise, so the evidence would weaken the prior further. The first
-    update goes well clear of that, and later ones approach it from the safe side.
+    update goes well clear of that, and later ones approach it from the safe side. But a prior cannot lower the gamma
+    of weights before a normalisation, and would tighten for ever if it tried. It then only stops weakening.
     """
     if found.weights < found.observations:
         return 0
+    is_in_reach = is_first or sum(prior.gamma for prior in found.priors) >= LEAST_REACH * found.gamma
     start, share = (1.0, FIRST_GAMMA) if is_first else (1 / CHANGE, MOST_GAMMA)
     factor = start
     while factor < FIRST_CHANGE and found.gamma_at(factor) > share * found.observations:
         factor *= TIGHTENING
-    return factor if factor > start else 0
+    return min(factor, math.inf if is_in_reach else 1) if factor > start else 0

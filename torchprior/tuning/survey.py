@@ -1,5 +1,6 @@
 """Measures a model and its priors on the training data, for ``EvidenceTuner``."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,7 +12,7 @@ from torchprior.core.term import Term
 from torchprior.core.terms import Terms
 from torchprior.curvature import calibration, ranks, scaling, spectrum
 from torchprior.curvature.objective import Objective, Reading
-from torchprior.curvature.products import Curvature, flat
+from torchprior.curvature.products import Curvature, Graph, flat
 from torchprior.kernels.batch import widened
 from torchprior.priors.gaussian import Quadratic
 from torchprior.priors.values import distance
@@ -64,6 +65,7 @@ class Survey:
             load, loss, overconfidence = min(gamma * reading.share / rank, 1), reading.loss, None
             if likelihood.is_quadratic and reading.is_complete:
                 loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
+            unfitted = _unfitted(curvature) if likelihood.is_quadratic and not is_linear else math.inf
             has_layer_norm = any(isinstance(module, LAYER_NORMS) for module in objective.model.modules())
             if likelihood.is_classifier or has_layer_norm:
                 overconfidence = calibration.overconfidence(curvature, proper, gamma, is_linear=is_linear)
@@ -77,6 +79,7 @@ class Survey:
             gamma_at=found.gamma_at,
             stiffest=found.stiffest,
             loss=loss,
+            unfitted=unfitted,
             observations=objective.observations,
             weights=len(ridge),
             load=load,
@@ -150,6 +153,16 @@ class Survey:
         if ranks.count() > 1:  # Copies may differ in their last bits, and the strengths must not.
             square = self._objective.totals(square)[0] / ranks.count()
         return PriorFit(prior.strength, gamma * share, square, is_scale_free)
+
+
+def _unfitted(curvature: Curvature) -> float:
+    """Return the squared error of outputs that are all 0."""
+
+    def own(graph: Graph) -> Tensor:
+        weights = graph.weights * graph.hessian.diagonal
+        return (weights * graph.target.reshape(weights.shape).where(weights > 0, 0) ** 2).sum() / 2
+
+    return float(curvature.sum(own)) or math.inf
 
 
 def _square(tensor: Tensor) -> float:

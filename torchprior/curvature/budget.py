@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# The first five are rough figures for a CPU core. An error in them changes the time taken, and little else.
+# The first six are rough figures for a CPU core. An error in them changes the time taken, and little else.
 WEIGHTS_PER_STEP = 4e6  # One example's trip through this many weights, each used once, costs a step's overhead.
 WEIGHTS_PER_BYTE = 30  # Convolutions and attention use weights many times. Their activations' size stands for that.
 SCAN = 1 / 3  # A pass with no gradients costs this share of an epoch.
 PRODUCT = 2.3  # training steps on the same examples, for a product that builds its graph
 PRODUCT_ON_KEPT_GRAPH = 1.3  # and for one that reuses it, which is possible when the sample is one batch
+FIXED = 40  # steps' overhead, for all that a measurement does beside its products
 
 FEWEST_PRODUCTS = 16  # With fewer, the bounds on gamma are far apart.
 ROUGH_PRODUCTS = 6  # That does for a classifier that cannot afford more, since its strength follows its calibration.
@@ -64,4 +65,4 @@ def plan(
     kept = min(max(affordable, FEWEST_EXAMPLES), MOST_EXAMPLES, examples)
     graphs = math.ceil(kept / graph_rows)
     product_cost = (PRODUCT_ON_KEPT_GRAPH if graphs == 1 else PRODUCT) * (graphs + kept * example_cost)
-    return Budget(kept, max(ROUGH_PRODUCTS if is_classifier else FEWEST_PRODUCTS, funds / product_cost))
+    return Budget(kept, max(ROUGH_PRODUCTS if is_classifier else FEWEST_PRODUCTS, (funds - FIXED) / product_cost))

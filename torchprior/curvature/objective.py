@@ -12,22 +12,16 @@ from torch.utils import _pytree as pytree
 
 from torchprior.curvature import budget, links, loaders, ranks
 from torchprior.curvature.batches import can_split, join, split
+from torchprior.curvature.census import ENDLESS, Census
 from torchprior.curvature.inspection import inspecting
-from torchprior.curvature.likelihood import Counts, Likelihood, refuse_indefinite
+from torchprior.curvature.likelihood import Counts, Likelihood
 from torchprior.curvature.products import Curvature
 from torchprior.curvature.sample import Examples, scan
 from torchprior.curvature.symmetry import refuse_asymmetry
 from torchprior.kernels.batch import widened
 
-ENDLESS = 2  # A loader that passes its length, if it has one, and this many times dataset_size, is not read on.
 FIRST_BATCHES = 16  # tried for one with a loss to go by, since all the targets in a batch may be masked
 DRIFT = 1e-4  # the relative difference in squared weights at which ranks hold different models
-
-
-class Epoch(NamedTuple):
-    batches: int
-    counts: Counts
-    cut_short: bool
 
 
 class Reading(NamedTuple):
@@ -66,16 +60,26 @@ class Objective:
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise TypeError(f"loss_fn must be a function of (output, target), such as nn.MSELoss(), got {loss_fn!r}.")
         self.model, self._loader, self._forward = _unwrapped(model), loader, forward or _inputs_and_targets
-        self._link = links.NONE
+        self._link, self.size = links.NONE, dataset_size or 0
         if dataset_size is None and (ranks.count() > 1 or not loaders.length(loader)):
             raise ValueError("The loader alone does not show the size of the data. Pass dataset_size= to attach.")
         with self.inspecting(0):
             batches = iter(loader)
-            read = self._read_first_batch(batches, loss_fn, dataset_size or 0, needs_second_derivatives)
-            self._epoch = self._count(chain(read, batches), dataset_size or 0)
-        self.size = dataset_size or round(self._candidates(self._epoch.counts)[0])
-        self.observations, self.mean_over, self.copies = self._check_size(self.size)
-        self.rows, self.batch_count = self._epoch.counts.rows, self._epoch.batches
+            read = self._read_first_batch(batches, loss_fn, needs_second_derivatives)
+            census = self.census()
+            with torch.no_grad():
+                for batch in census.joined(chain(read, batches), self.chunk):
+                    census.add(*self.forward(batch))
+        self.accept(census)
+
+    def census(self) -> Census:
+        return Census(self.likelihood, loaders.length(self._loader), self.size)
+
+    def accept(self, census: Census) -> None:
+        """Take over the counts of a whole pass, and raise unless they bear out ``dataset_size``."""
+        self.size = self.size or round(self._candidates(census.counts)[0])
+        self.observations, self.mean_over, self.copies = self._check_size(census, self.size)
+        self.rows, self.batch_count = census.counts.rows, census.batches
 
     @property
     def params(self) -> list[Tensor]:
@@ -122,7 +126,7 @@ class Objective:
             if self.totals(abs(square - mean) > DRIFT * mean)[0]:
                 raise RuntimeError(f"The ranks hold different weights. {user} needs copies of one model, as in DDP.")
 
-    def _read_first_batch(self, batches: Iterator, loss_fn: Callable, dataset_size: int, twice: bool) -> list[Any]:
+    def _read_first_batch(self, batches: Iterator, loss_fn: Callable, twice: bool) -> list[Any]:
         """Learn the loss and the model's needs from the first batch that shows them. Return the batches read."""
         read = []
         for batch in batches:
@@ -131,7 +135,7 @@ class Objective:
             if 0 < abs(Likelihood.first_value(loss_fn, output, target)) < math.inf or len(read) == FIRST_BATCHES:
                 break
         if not read:
-            raise _wrong_size(dataset_size, "0")
+            raise _wrong_size(self.size, "0")
         self._link = links.find(loss_fn, output, target)
         output = self._link.undo(output)
         self.likelihood = Likelihood(self._link.loss(loss_fn), output, target)
@@ -144,34 +148,15 @@ class Objective:
         self.chunk = budget.rows_per_graph(self.batch_size, self._bytes) if splits else None
         return read
 
-    @torch.no_grad()
-    def _count(self, batches: Iterator, dataset_size: int) -> Epoch:
-        length, read, counts = loaders.length(self._loader), 0, Counts(0, 0, 0)
-
-        def counted() -> Iterator:
-            nonlocal read
-            for batch in batches:
-                read += 1
-                yield batch
-
-        for batch in join(counted(), self.chunk):
-            hessian, own = self.likelihood.hessian_and_counts(*self.forward(batch))
-            refuse_indefinite(hessian)
-            counts = Counts(*map(sum, zip(counts, own, strict=True)))
-            if read > length and min(self._candidates(counts)) > ENDLESS * dataset_size:
-                return Epoch(read, counts, cut_short=True)
-        return Epoch(read, counts, cut_short=False)
-
     def _candidates(self, counts: Counts) -> list[float]:
         return [getattr(counts, name) for name in self.likelihood.means_over]
 
-    def _check_size(self, dataset_size: int) -> tuple[float, str, float]:
+    def _check_size(self, census: Census, dataset_size: int) -> tuple[float, str, float]:
         """Raise unless the loader bears out ``dataset_size``. Return ``observations``, ``mean_over`` and ``copies``."""
-        epoch = self._epoch
         # drop_last loses up to a batch on each rank, and samplers that split the data pad it by up to one.
         inexact = loaders.drops_last(self._loader) or ranks.count() > 1
-        slack = self.batch_size / epoch.counts.rows if inexact else 0
-        cut_short, slack, *totals = self.totals(epoch.cut_short, slack / ranks.count(), *epoch.counts)
+        slack = self.batch_size / census.counts.rows if inexact else 0
+        cut_short, slack, *totals = self.totals(census.is_cut_short, slack / ranks.count(), *census.counts)
         counts = Counts(*totals)
         if cut_short:
             raise ValueError(
@@ -195,8 +180,8 @@ class Objective:
         weights, rows = sum(param.numel() for param in self.params), self.chunk or self.batch_size
         own = budget.plan(
             epochs,
-            self._epoch.batches,
-            int(self._epoch.counts.rows),
+            self.batch_count,
+            int(self.rows),
             rows,
             weights,
             self._bytes,

@@ -59,9 +59,7 @@ def posterior(
     params, shares = _covered(terms)
     with _trainable(params.values()):
         is_dense = _stays_dense(params, shares)
-        objective = Objective(
-            terms.model, loss_fn, loader, forward, terms.dataset_size, needs_second_derivatives=is_dense
-        )
+        objective = Objective(terms.model, loss_fn, loader, forward, terms.dataset_size, is_for_one_pass=not is_dense)
         _refuse_wrong_noise(terms, objective)
         objective.refuse_unlike_ranks(params.values(), "posterior")
         of_priors = ridges.precisions(terms, params.values())

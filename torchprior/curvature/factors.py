@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchprior.curvature.batches import join, split
-from torchprior.curvature.hessians import Hessian
 from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.objective import Objective
 from torchprior.curvature.products import Jacobian
@@ -75,21 +74,28 @@ def kronecker(objective: Objective, loader: Iterable, factors: dict[Tensor, Fact
     """Fill empty ``factors``, with one forward and one backward pass over the data unless there are very few."""
     each = sum(param.numel() * (own.left.shape[1] + own.right.shape[1]) for param, own in factors.items())
     affordable = max(EPOCHS * objective.multiply_adds(), FREE_MULTIPLY_ADDS) / max(each, 1)
-    size, probes = 0.0, min(max(affordable, FEWEST_PROBES), PROBES)
-    for batch in join(loader, objective.chunk):
+    probes, census, mean_over = min(max(affordable, FEWEST_PROBES), PROBES), objective.census(), objective.mean_over
+    for batch in census.joined(loader, objective.chunk):
         # One probe is one backward pass, so a large batch is run in pieces. Its loss still sees all its rows together.
         pieces = _pieces(objective, batch, math.ceil(objective.rows / probes))
         outputs, targets = zip(*map(objective.forward, pieces), strict=True)
         output = torch.cat([each.detach() for each in outputs]) if len(outputs) > 1 else outputs[0]
-        hessian, terms = _hessian(objective, output, torch.cat(targets))
-        size += terms
+        hessian, counts = census.add(output, torch.cat(targets))
+        terms = getattr(counts, mean_over)
         repeats = max(1, round(probes * len(output) / objective.rows / len(pieces)))
         for _ in range(repeats if terms else 0):
             # The probes are those of the summed loss, which do not underflow in half precision.
             noise = signs_like(widened(output.detach())).mul_(math.sqrt(terms / repeats))
             for piece, cotangent in zip(outputs, hessian.root_times(noise).split(list(map(len, outputs))), strict=True):
                 _probe(piece, cotangent, factors)
-    (size,) = objective.totals(size)
+    objective.accept(census)
+    if objective.mean_over != mean_over:  # Only the whole data show that masked terms count in the loss's mean.
+        for own in factors.values():
+            own.left.zero_()
+            own.right.zero_()
+        kronecker(objective, loader, factors)
+        return
+    (size,) = objective.totals(getattr(census.counts, mean_over))
     for own in factors.values():
         own.left, own.right = objective.total(own.left) / size, objective.total(own.right) / size
 
@@ -112,8 +118,8 @@ def dense(objective: Objective, loader: Iterable, params: Sequence[Tensor]) -> T
             per_row = objective.forward(batch)[0][0].numel()
         for piece in _pieces(objective, batch, math.ceil(JACOBIAN_ROWS / per_row)):
             output, target = objective.forward(piece)
-            hessian, terms = _hessian(objective, output, target)
-            size += terms
+            hessian, counts = objective.likelihood.hessian_and_counts(output, target)
+            size += (terms := getattr(counts, objective.mean_over))
             if terms and output.requires_grad:
                 columns = Jacobian(output, params).each_times(basis.split(objective.backward_passes(len(output))))
                 bent = torch.vmap(hessian.times)(widened(columns))
@@ -125,9 +131,3 @@ def dense(objective: Objective, loader: Iterable, params: Sequence[Tensor]) -> T
 def _pieces(objective: Objective, batch: Any, most_rows: int) -> list[Any]:
     """Cut a batch into even pieces, if its rows are independent."""
     return [batch] if objective.chunk is None else split(batch, most_rows)
-
-
-def _hessian(objective: Objective, output: Tensor, target: Tensor) -> tuple[Hessian, float]:
-    """Return the Hessian of a batch's loss, and the number of terms of which that is the mean."""
-    hessian, counts = objective.likelihood.hessian_and_counts(output, target)
-    return hessian, getattr(counts, objective.mean_over)

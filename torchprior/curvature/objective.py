@@ -35,6 +35,9 @@ class Reading(NamedTuple):
 class Objective:
     """The mean loss over the whole training set, on all ranks together.
 
+    It reads the data once to count them, and checks that the model has second derivatives. With ``is_for_one_pass`` it
+    leaves out both: the counts are guesses until the caller's own pass has given :meth:`accept` a :meth:`census`.
+
     Attributes:
         batch_size: The number of rows in a batch.
         chunk: The number of rows up to which batches may be joined, or None if they must stay as they are.
@@ -54,7 +57,7 @@ class Objective:
         forward: Callable | None,
         dataset_size: int | None,
         *,
-        needs_second_derivatives: bool = True,
+        is_for_one_pass: bool = False,
     ) -> None:
         loaders.refuse_one_shot(loader)
         if not callable(loss_fn) or isinstance(loss_fn, type):
@@ -65,7 +68,11 @@ class Objective:
             raise ValueError("The loader alone does not show the size of the data. Pass dataset_size= to attach.")
         with self.inspecting(0):
             batches = iter(loader)
-            read = self._read_first_batch(batches, loss_fn, needs_second_derivatives)
+            read = self._read_first_batch(batches, loss_fn, twice=not is_for_one_pass)
+            if is_for_one_pass and (length := loaders.length(loader)):
+                self.batch_count, self.rows = length, float(length * self.batch_size)
+                self.mean_over = self.likelihood.means_over[0]
+                return
             census = self.census()
             with torch.no_grad():
                 for batch in census.joined(chain(read, batches), self.chunk):

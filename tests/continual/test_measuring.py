@@ -162,6 +162,26 @@ def test_the_dense_form_does_not_depend_on_batches_or_their_padding(masked):
         torch.testing.assert_close(precision(model, found), exact)
 
 
+@pytest.mark.parametrize("has_length", [True, False])
+def test_the_factors_weigh_masked_terms_as_the_loss_does(has_length):
+    x, y, model = torch.randn(600, 4), torch.randn(600, 1), nn.Linear(4, 1, bias=False)
+    y[300:] = y[300:].where(torch.rand(300, 1) < 0.1, torch.nan)
+    x[300:] *= 3
+    batches = in_batches(x, y, 100)
+
+    class Unsized:
+        def __iter__(self):
+            return iter(batches)
+
+    def loss(output, target):  # Masked terms count in its mean, which the first batch does not show.
+        return ((output - target.nan_to_num(0)) * target.isfinite()).square().mean()
+
+    priors = attach(model, GaussianPrior(1.0), dataset_size=600, mse_noise=1.0)
+    with in_form("Kronecker"):
+        found = posterior(priors, loss, batches if has_length else Unsized())
+    assert error(traces(found)[0], x[y[:, 0].isfinite()].square().sum()) < 0.25
+
+
 def test_small_pieces_of_a_batch_keep_their_class_weights(monkeypatch):
     monkeypatch.setattr(factors, "PROBES", 400)
     x = torch.randn(400, 2)

@@ -12,6 +12,7 @@ from torchprior.curvature.likelihood import SHAPE_ERRORS, Likelihood
 
 Forward = Callable[[Any], tuple[Tensor, Tensor]]  # batch -> output, target
 ROUNDING = 0.01  # Outputs may differ by this share between batch sizes, as they do in half precision.
+TRIED_ROWS = 32  # are run again, to see whether they depend on the rest of their batch
 
 
 def take(batch: Any, rows: Tensor) -> Any:
@@ -51,18 +52,19 @@ def _joined(batches: list[list[Tensor]], layout: pytree.TreeSpec) -> Any:
 
 
 @torch.no_grad()
-def can_split(batch: Any, forward: Forward, likelihood: Likelihood) -> bool:
+def can_split(batch: Any, output: Tensor, forward: Forward, likelihood: Likelihood) -> bool:
     """Say whether row ``i`` of the output, and its loss, come from row ``i`` of each tensor and nothing else."""
-    output, _ = forward(batch)
     leaves = pytree.tree_leaves(batch)
     if 0 in likelihood.mixed or not all(
         torch.is_tensor(leaf) and leaf.shape[:1] == output.shape[:1] for leaf in leaves
     ):
         return False
-    rows = torch.arange(len(output) + 1, device=output.device).flip(0) % len(output)
+    # Some rows in another order, and in a number that is not the batch's, so that no other size can pass for it.
+    count = TRIED_ROWS if len(output) > TRIED_ROWS else len(output) + 1
+    rows = torch.linspace(len(output), 0, count, device=output.device).long() % len(output)
     try:
         again, target = forward(take(batch, rows))
         likelihood.loss(again, target)
     except SHAPE_ERRORS:
         return False
-    return again.shape == output[rows].shape and bool((again - output[rows]).norm() <= ROUNDING * output.norm())
+    return again.shape == output[rows].shape and bool((again - output[rows]).norm() <= ROUNDING * output[rows].norm())

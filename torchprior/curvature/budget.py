@@ -4,8 +4,9 @@ The unit of cost is the fixed overhead of a training step: Python, autograd and 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,21 +30,19 @@ class Budget(NamedTuple):
     products: float
 
 
-def bytes_per_example(run: Callable[[], Any], examples: int, params: Sequence[Tensor]) -> float:
-    """Return the size of what autograd keeps from ``run`` on so many examples, beyond the parameters."""
+@contextmanager
+def saved_bytes(params: Sequence[Tensor]) -> Iterator[dict[int, int]]:
+    """Give the sizes, by address, of what autograd keeps in the meantime beyond the parameters."""
     sizes: dict[int, int] = {}
-    held = []  # so that no address is used twice
+    own = {param.data_ptr() for param in params}
 
-    def note(tensor: Tensor) -> None:
-        if tensor.layout == torch.strided:
-            held.append(tensor.detach())
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided and tensor.data_ptr() not in own:
             sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()  # The tensor itself would keep its graph alive.
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        run()
-    for param in params:
-        sizes.pop(param.data_ptr(), None)
-    return max(1, sum(sizes.values()) / examples)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield sizes
 
 
 def rows_per_graph(batch_size: int, example_bytes: float) -> int:

@@ -138,7 +138,8 @@ class Objective:
         read = []
         for batch in batches:
             read.append(batch)
-            output, target = self.forward(batch)
+            with budget.saved_bytes(self.params) as saved:
+                output, target = self.forward(batch)
             if 0 < abs(Likelihood.first_value(loss_fn, output, target)) < math.inf or len(read) == FIRST_BATCHES:
                 break
         if not read:
@@ -148,10 +149,8 @@ class Objective:
         self.likelihood = Likelihood(self._link.loss(loss_fn), output, target)
         if twice:
             refuse_asymmetry(output, self.params)
-        self.batch_size = len(output)
-        del output
-        self._bytes = budget.bytes_per_example(lambda: self.forward(batch), self.batch_size, self.params)
-        splits = can_split(batch, self.forward, self.likelihood)
+        self.batch_size, self._bytes = len(output), max(1, sum(saved.values()) / len(output))
+        splits = can_split(batch, output, self.forward, self.likelihood)
         self.chunk = budget.rows_per_graph(self.batch_size, self._bytes) if splits else None
         return read
 

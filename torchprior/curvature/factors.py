@@ -18,6 +18,7 @@ from torchprior.priors.precision import matrix_shape
 PROBES = 64  # over the data, or more if it comes in more pieces. 32 keep old tasks about as well as 512.
 # With few rows for their weights, adding so many up would take epochs. So they get a share of one, or some 15 ms.
 FEWEST_PROBES, EPOCHS, FREE_MULTIPLY_ADDS = 8, 0.5, 1 << 29
+PASS_MULTIPLY_ADDS = 3_000_000  # take as long as the fixed costs of one more pass, for each parameter
 SAMPLES = 4  # A block is estimated from at least this many times as many vectors as it is wide.
 WIDTHS = 576  # of both factors together: multiply-adds per weight in a step. A batch of 256 takes 512 to 768.
 LONGEST = 8192  # A longer side is a vocabulary, whose neighbours are unrelated. It keeps a diagonal.
@@ -73,7 +74,8 @@ def _width(size: int, most: int) -> int:
 def kronecker(objective: Objective, loader: Iterable, factors: dict[Tensor, Factors]) -> None:
     """Fill empty ``factors``, with one forward and one backward pass over the data unless there are very few."""
     each = sum(param.numel() * (own.left.shape[1] + own.right.shape[1]) for param, own in factors.items())
-    affordable = max(EPOCHS * objective.multiply_adds(), FREE_MULTIPLY_ADDS) / max(each, 1)
+    each += PASS_MULTIPLY_ADDS * len(factors)
+    affordable = max(EPOCHS * objective.multiply_adds(), FREE_MULTIPLY_ADDS) / each
     probes, census, mean_over = min(max(affordable, FEWEST_PROBES), PROBES), objective.census(), objective.mean_over
     for batch in census.joined(loader, objective.chunk):
         # One probe is one backward pass, so a large batch is run in pieces. Its loss still sees all its rows together.

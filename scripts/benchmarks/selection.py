@@ -18,7 +18,7 @@ from tasks import ADAM, binary, mlp, poisson
 import torchprior
 
 FIRST_SEED = 1000  # The tuner's constants were chosen on lower ones.
-FEW_RUNS = {"plain": 3, "mcp": 10, "lassonet": 10}
+FEW_RUNS = {"plain": 10, "mcp": 10, "lassonet": 10}
 TITLES = {"tuner": "SelectionTuner", "lasso": "LassoCV", "mcp": "MCP, CV", "abess": "abess", "lassonet": "LassoNet"}
 
 

@@ -37,6 +37,12 @@ def deep():
     return curved_data, seeded_network()
 
 
+def raw():
+    (x, y), model = deep()
+    model[0].bias = None
+    return (x + 1, y / 20 + 3), model
+
+
 def seeded_network(seed=0):
     torch.manual_seed(seed)
     return network(15, 12, 1)
@@ -60,6 +66,10 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=40))
     for case in cases:
         agrees_with_one_process(*case, rank)
+    (x, y), model = raw()
+    Run(model, x[rank::2], y[rank::2], 9, priors=attach(model, INPUTS, on="0.weight", dataset_size=len(y)))
+    dist.all_gather_object(both := [None, None], [param.tolist() for param in model.parameters()])
+    assert both[0] == both[1] and (model(x) - y).square().mean() < 10 * y.var()
     with pytest.raises(RuntimeError, match="ranks hold different weights"):
         trained(lambda: (curved_data, seeded_network(rank)))
     with pytest.raises(ValueError, match="Pass dataset_size"):

@@ -105,10 +105,12 @@ def test_a_read_that_cannot_be_followed_is_warned_of(is_hidden):
     assert (doubts.UNSEEN in run.train().tuner.history[-1]["doubts"]) == is_hidden
 
 
-def test_an_input_that_is_taken_out_is_left_at_its_mean():
-    model, x = nn.Sequential(nn.Linear(3, 50), nn.Linear(50, 1)), 100 + torch.randn(256, 3)
+@pytest.mark.parametrize("name", ["functional", "transposed", "inputs first", "einsum", "a vector for each input"])
+def test_an_input_that_is_taken_out_is_left_at_its_mean(name):
+    (model, priors), x = first_layer_under_a_prior(name), 100 + torch.randn(256, WIDTH)
+    model.b.detach().fill_(1000)  # With all units on, each row counts alike.
     objective = Objective(model, F.mse_loss, [(x, torch.randn(256, 1))], None, None)
-    candidates, is_out = Candidates(terms_of(attach(model, INPUTS, on="0.weight")), 0.05), torch.arange(3) == 1
+    candidates, is_out = Candidates(terms_of(priors), 0.05), torch.arange(WIDTH) == 1
     with objective.inspecting(0):
         means = pulls.measure(objective, candidates, 256, with_excess=False).means
     expected = model(x.where(~is_out, x.mean(0)))

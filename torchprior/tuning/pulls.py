@@ -76,7 +76,7 @@ def measure(
         for noise in share.seen_noise(count, block) if with_excess and share.has_own_noise else ():
             _add(seen, (each.square().sum(0) for each in centring.centred(gradients(noise))))
     gradient, squares = ([objective.total(each) for each in tensors] for tensors in (gradient, squares))
-    gradient = [each[0] for each in centring.centred([each[None] for each in gradient], objective)]
+    gradient = [each[0] for each in centring.centred([each[None] for each in gradient], over_ranks=True)]
     trace, (drawn, pairs) = candidates.sums(squares), objective.totals(drawn, pairs)
     freedom = trace.square() / (objective.total(overlap) * drawn**2 / max(pairs, 1))  # trace(H)**2 / trace(H @ H)
     breadth = (trace.square() / candidates.sums(each.square() for each in squares)).nan_to_num(1, 1).clamp(min=1)
@@ -92,7 +92,7 @@ def measure(
         excess=excess.nan_to_num(1).clamp(1, MOST_EXCESS),
         dispersion=dispersion,
         unfitted=summed.dispersion(objective, unfitted or moments, centred=True),
-        means=centring.means(objective),
+        means=centring.means(),
     )
 
 

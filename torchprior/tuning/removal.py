@@ -11,7 +11,7 @@ from torchprior.curvature.objective import Objective
 from torchprior.tuning.candidates import Candidates
 from torchprior.tuning.centring import Means
 from torchprior.tuning.leftovers import Leftovers
-from torchprior.tuning.reading import Reads
+from torchprior.tuning.reading import Reads, slices
 
 
 def leftovers(objective: Objective, candidates: Candidates, groups: Tensor, means: Means) -> Leftovers:
@@ -67,5 +67,5 @@ def moves(candidates: Candidates, shares: Tensor, means: Means) -> dict[Tensor, 
         found[term.param] = -term.distance() * share
         if term.param in means:
             bias, mean = means[term.param]
-            found[bias] = found.get(bias, 0) - (found[term.param] * mean).flatten(1).sum(1)
+            found[bias.param] = found.get(bias.param, 0) - slices(found[term.param] * mean, bias.dim).sum(1)
     return found

@@ -8,6 +8,7 @@ from torch import optim
 
 from tests.problems import assert_same_weights, batches, flat, mlp, train
 from torchprior import GaussianPrior, attach
+from torchprior.optim import strays
 
 GAUSSIAN = GaussianPrior(strength=0.5)
 
@@ -124,3 +125,23 @@ def test_ordinary_training_beside_a_binding_is_left_alone(case):
         priors.multiplier = 0
     expected = train(twin, optim.SGD(twin.parameters(), lr=0.1 * (case != "other tensors")), batches(40))
     assert_same_weights(train(trained, optimizer, batches(40)), expected)
+
+
+def test_an_optimizer_of_other_parameters_is_seldom_looked_at_but_still_found_out(monkeypatch):
+    model, other = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+    priors = attach(model, GAUSSIAN)
+    priors.bind(bound := optim.SGD(model.parameters()))
+    stray, heard, notice = optim.SGD(other.parameters()), [], strays.Watch.notice
+
+    def counting(watch, optimizer):
+        heard.append(watch.optimizer() is bound)
+        notice(watch, optimizer)
+
+    monkeypatch.setattr(strays.Watch, "notice", counting)
+    for _ in range(300):
+        stray.step()
+    assert sum(heard) < 30
+    stray.add_param_group({"params": model.parameters()})
+    with pytest.raises(RuntimeError, match="has never stepped"):
+        for _ in range(1000):
+            stray.step()

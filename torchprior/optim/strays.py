@@ -4,7 +4,9 @@ import gc
 import warnings
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -21,6 +23,10 @@ GONE = 2  # no longer exists,
 UNUSED = 16  # has never stepped,
 IDLE = 128  # or has stepped before. That may be a long turn, so it gives only a warning.
 
+# A finished run's watch lasts until Python collects its cycles, and dozens would slow every optimizer. So of one that
+# trains other parameters, a watch soon hears only one step in so many. A prime keeps that out of step with any turns.
+RARELY = 61
+
 _WATCHES: list["Watch"] = []
 
 
@@ -34,6 +40,7 @@ class Watch:
         self._strays: Counter[int] = Counter()  # each one's steps since the bound optimizer's last, by its id
         self._quiet_until = GONE  # A turn of fewer steps has been looked at before.
         self._size: float | None = None
+        self.unrelated: Callable[[], Optimizer | None] = _nothing
 
     def start(self) -> None:
         _listen()
@@ -51,7 +58,7 @@ class Watch:
 
     def notice(self, optimizer: Optimizer) -> None:
         if optimizer is self.optimizer():
-            self._stepped = True
+            self._stepped, self.unrelated = True, _nothing
             self._strays.clear()
         elif self._is_over():
             self.end()
@@ -68,6 +75,8 @@ class Watch:
 
     def _look(self, stray: Optimizer, steps: int) -> None:
         if not self._is_trained_by(stray):
+            if steps >= UNUSED and self._size is None:
+                self.unrelated = weakref.ref(stray)
             return
         gc.collect()  # A reference cycle can keep a dropped optimizer, or dropped priors, in being.
         if self._is_over():
@@ -96,10 +105,18 @@ class Watch:
         return bool(set(covered) & set(held).difference(own))
 
 
+def _nothing() -> None:
+    return None
+
+
 @cache
 def _listen() -> None:
+    steps = count()
+
     def before_any_step(optimizer: Optimizer, *_: Any) -> None:
+        is_due = next(steps) % RARELY == 0
         for watch in _WATCHES.copy():
-            watch.notice(optimizer)
+            if is_due or watch.unrelated() is not optimizer:
+                watch.notice(optimizer)
 
     register_optimizer_step_pre_hook(torch.compiler.disable(before_any_step))

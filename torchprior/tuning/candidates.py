@@ -35,6 +35,7 @@ class Candidates:
         terms: Those with a sparse prior. Lists of tensors are in their order.
         sizes: The number of weights in each group.
         exempt: Which groups were given a strength of 0 beside others that were not. They are kept without a test.
+        pairings: What ``reading`` has found out about each op that takes one of their weights.
     """
 
     def __init__(self, terms: Terms, significance: float) -> None:
@@ -45,6 +46,7 @@ class Candidates:
                 "GroupLaplacePrior."
             )
         self.significance = significance
+        self.pairings: dict[tuple, tuple[int, int] | None] = {}
         self.terms = [term for grouping in self._groupings for term in grouping.terms]
         self.dtype = wide_dtype(self.terms[0].param.dtype)
         self._counts = [math.prod(grouping.shape) for grouping in self._groupings]

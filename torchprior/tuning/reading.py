@@ -54,7 +54,7 @@ class Reads(TorchFunctionMode):
         self._dims = {weight: [dim for dim, size in enumerate(shape) if size > 1] for weight, shape in shapes.items()}
         self._origins = {weight: weight for weight in shapes}  # also of what has been made from a weight
         self._calls: list[Call] = []
-        self._pairings: dict[tuple, tuple[int, int] | None] = {}
+        self._pairings = candidates.pairings
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
@@ -79,7 +79,7 @@ class Reads(TorchFunctionMode):
             matrices = _matrices_behind(x)
             if matrices and reads.keys() - {call.weight}:
                 continue  # Only the first layer can have data beside what is learned.
-            key = call.weight, call.function, call.place, x.ndim
+            key = call.weight, getattr(call.function, "__name__", None), call.place, x.ndim
             if key not in self._pairings:
                 self._pairings[key] = _pairing(call, self._dims[call.weight])
             if pairing := self._pairings[key]:

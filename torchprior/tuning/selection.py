@@ -23,6 +23,7 @@ from torchprior.tuning.leftovers import Leftovers
 FORMAT = 1  # of the saved state
 UPDATES, VERDICT = 12, 0.8  # The last update comes after this share of the epochs, which leaves time to settle.
 DRAWS, FINAL_DRAWS = 32, 256  # of the noise, for a strength and for a test. The second gives its size to within 5%.
+CHECK_DRAWS = 64  # for the doubts at the end, which have a margin of 2
 UNDECIDED = "SelectionTuner has not chosen yet, so the zeros are not its result. Go on training, or call finish()."
 _KEYS = ("groups", "significance", "epoch", "noise", "strengths", "kept", "is_decided", "is_checked", "history")
 
@@ -219,7 +220,7 @@ class SelectionTuner:
         objective, candidates, row = self._objective, self._candidates, self.history[-1]
         self._is_checked = self._epoch >= self._epochs
         with objective.inspecting(self._epoch):
-            found, left, _ = self._measure(FINAL_DRAWS // 2, with_excess=True)
+            found, left, _ = self._measure(CHECK_DRAWS, with_excess=True)
             of_priors = [objective.size * self._terms.multiplier * _gradient(term) for term in candidates.terms]
         late = doubts.at_end(candidates, found, left, self._kept, self._noise.last or 1.0, of_priors)
         row["doubts"] = (*(doubt for doubt in row["doubts"] if doubt in doubts.AT_VERDICT), *late)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchprior.curvature.objective import Objective
-from torchprior.tuning import removal
+from torchprior.tuning import missing_bias, removal
 from torchprior.tuning.candidates import Candidates, Verdict
 from torchprior.tuning.escapes import Escapes
 from torchprior.tuning.leftovers import Leftovers
@@ -109,15 +109,18 @@ def degrees_of_freedom(
 
 def judge(
     objective: Objective, candidates: Candidates, pulls: Pulls, left: Leftovers, degrees: Tensor, dispersion: float
-) -> Verdict:
-    """Keep the groups on which the data would pull hard enough if they were at zero, or that the errors need."""
+) -> tuple[Verdict, bool]:
+    """Keep the groups on which the data would pull hard enough if they were at zero, or that the errors need.
+
+    Also say whether some were dropped that stood in for a bias.
+    """
     chi_square = _pull_at_zero(candidates, pulls)
     limits = candidates.limits(degrees)
-    worth = objective.mean((chi_square / pulls.excess / dispersion / limits).nan_to_num(0))
+    needed = pulls.excess * dispersion * limits
+    worth = objective.mean((chi_square / needed).nan_to_num(0))
     # That is by the model's slopes, which a wiggle through the noise makes steep. So the weakest must also show it.
     passed = ((worth > 1) & (pulls.effect > 0) & ~candidates.exempt).nonzero().flatten()
     if len(weakest := passed[worth[passed].argsort(stable=True)[:MOST_TRIED]]):
-        needed = pulls.excess * dispersion * limits
         most = needed * (RARE * left.concentration()).clamp(min=1 / FEWEST_ROWS)
         saved = removal.savings(objective, candidates, weakest, pulls.means, most[weakest])
         shown, spread = saved.to(worth) / needed[weakest]
@@ -127,8 +130,12 @@ def judge(
     kept = (worth > 1) | candidates.exempt
     verdict = Verdict(kept, worth.sqrt() * thresholds, thresholds)
     if left.is_empty:
-        return verdict
-    return verdict.or_else(removal.leftovers(objective, candidates, ~kept, pulls.means).judge(kept))
+        return verdict, False
+    stand_ins = missing_bias.stand_ins(objective, candidates, left, verdict, needed, pulls.means)
+    verdict = verdict._replace(kept=kept & ~stand_ins)
+    errors = removal.leftovers(objective, candidates, ~verdict.kept, pulls.means)
+    verdict = verdict.or_else(errors.judge(verdict.kept))
+    return verdict, bool((stand_ins & ~verdict.kept).any())
 
 
 def _pull_at_zero(candidates: Candidates, pulls: Pulls) -> Tensor:

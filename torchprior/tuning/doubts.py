@@ -41,7 +41,11 @@ UNSEEN = (
     "dropped. Keep that layer out of TorchScript and torch.vmap, and pad sequences in place of packing them"
 )
 MISSED = "the data pull hard on an input that was dropped. Train for longer, so that the search can converge"
-AT_VERDICT = FITS_NOISE, TOO_SLOW, HARDLY_MOVED  # More training can settle the others, but not these.
+LACKS_BIAS = (
+    "the first layer has no bias, and the network used useless inputs in place of one. They were dropped, which costs "
+    "some of the fit and can hide weak inputs. Give that layer a bias"
+)
+AT_VERDICT = FITS_NOISE, TOO_SLOW, HARDLY_MOVED, LACKS_BIAS  # More training can settle the others, but not these.
 
 
 class Movement(NamedTuple):

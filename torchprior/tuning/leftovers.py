@@ -5,7 +5,7 @@ a product with another, would be dropped before the network had learned to use i
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import cached_property
 
 import torch
@@ -15,7 +15,7 @@ from torchprior.curvature import ranks
 from torchprior.curvature.objective import Objective
 from torchprior.tuning import dependence
 from torchprior.tuning.candidates import Candidates, Verdict
-from torchprior.tuning.reading import Read, slices
+from torchprior.tuning.reading import Read, Swap, slices
 
 ROWS, NUMBERS = 2048, 1 << 21  # in the sample, at most. So many rows show an effect that is 2% of the squared error.
 POSITIONS = 32  # that are taken evenly from a sequence or an image
@@ -73,17 +73,57 @@ class Leftovers:
         has_columns = any(len(shape) > 1 and shape[1] > 1 for shape in shapes)
         return has_columns and not self._is_linear and not self._weights
 
-    def judge(self, is_known: Tensor) -> Verdict:
-        """Return the groups that read such an input. Those that are known to be useful may be among them or not."""
+    def judge(self, is_known: Tensor, *, by_size_too: bool = False) -> Verdict:
+        """Return the groups that read such an input. Those that are known to be useful may be among them or not.
+
+        The errors' size shows an effect of any form, but also an input that only changes the level of the noise.
+        """
         candidates, found, limit = self._candidates, None, 0.0
         if not self.is_empty:
-            pairs = zip(candidates.terms, candidates.spread(is_known, True), strict=True)
-            known: dict[Tensor, Tensor] = {term.param: own for term, own in pairs}
-            columns = torch.cat([slices(known[weight], dim).any(1).cpu() for weight, dim in self._weights.items()])
             chance, copies = SHARE * candidates.significance, self._objective.copies
-            found, limit = dependence.find(*self._gathered(), columns, chance, copies)
+            table, errors = self._gathered()
+            if by_size_too:
+                errors = torch.cat([errors, (errors - errors.mean(0)).abs()], 1)
+            found, limit = dependence.find(table, errors, self.columns(is_known, True), chance, copies)
         scores = self._by_group(found, 0).sqrt()
         return Verdict(scores > 0, scores, torch.full_like(scores, math.sqrt(limit)))
+
+    def columns(self, groups: Tensor, rest: bool = False) -> Tensor:
+        """Mark the columns that these groups read. ``rest`` is for those that no group does."""
+        pairs = zip(self._candidates.terms, self._candidates.spread(groups, rest), strict=True)
+        marked: dict[Tensor, Tensor] = {term.param: own for term, own in pairs}
+        return torch.cat([slices(marked[weight], dim).any(1).cpu() for weight, dim in self._weights.items()])
+
+    def reading_only(self, columns: Tensor) -> Tensor:
+        """Mark the groups that read nothing but these columns."""
+        return self._by_group((~columns).float(), 1) == 0
+
+    def varying_columns(self, but: Container[Tensor]) -> Tensor:
+        """Mark the columns that are not constant, among those of all weights ``but`` these."""
+        is_asked = torch.cat(
+            [torch.full([w.shape[dim]], w not in but, device="cpu") for w, dim in self._weights.items()]
+        )
+        values = self._values()
+        return self._objective.total((values != values[0]).any(0).float()).bool() & is_asked
+
+    def swap(self, columns: Tensor, *, at_random: bool) -> Swap:
+        """Fill these columns from random rows of the sample, or else with their means."""
+        values = self._values() if at_random else self._values().mean(0, keepdim=True)
+        pairs = zip(values.split(self._widths(), 1), columns.split(self._widths()), strict=True)
+        pieces = dict(zip(self._weights, pairs, strict=True))
+
+        def filled(weight: Tensor, table: Tensor) -> Tensor:
+            if weight not in pieces:
+                return table
+            (own, marked), rows = pieces[weight], torch.randint(len(values), table.shape[:-1], device="cpu")
+            return torch.where(marked.to(table.device), own[rows].to(table), table)
+
+        return filled
+
+    def _values(self) -> Tensor:
+        """Return this rank's inputs, with a row for each example and position."""
+        width = sum(self._widths())
+        return torch.cat(self._sample)[:, : self._positions * width].reshape(-1, width)
 
     def concentration(self) -> Tensor:
         """Return for each group one over the number of rows on which its input is large, or 1 if that is not known."""

@@ -5,6 +5,7 @@ No op is known by name. A slice of a weight reads a column if its gradient chang
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torchprior.curvature.inspection import generator_on, nodes_behind
 from torchprior.curvature.products import Jacobian
 from torchprior.tuning.candidates import Candidates
+
+Swap = Callable[[Tensor, Tensor], Tensor]  # from a weight and its data, with their columns last, to other data
 
 
 class Call(NamedTuple):
@@ -46,10 +49,14 @@ class Read(NamedTuple):
 
 
 class Reads(TorchFunctionMode):
-    """Enter it around a forward pass with gradients, and then call :meth:`found`."""
+    """Enter it around a forward pass with gradients, and then call :meth:`found`.
 
-    def __init__(self, candidates: Candidates) -> None:
+    ``swap`` gives the weights other data to read, in ops that an earlier pass has found.
+    """
+
+    def __init__(self, candidates: Candidates, swap: Swap | None = None) -> None:
         super().__init__()
+        self._swap = swap
         shapes: dict[Tensor, Sequence[int]] = {term.param: term.group_shape() for term in candidates.terms}
         self._dims = {weight: [dim for dim, size in enumerate(shape) if size > 1] for weight, shape in shapes.items()}
         self._origins = {weight: weight for weight in shapes}  # also of what has been made from a weight
@@ -57,11 +64,16 @@ class Reads(TorchFunctionMode):
         self._pairings = candidates.pairings
 
     def __torch_function__(self, func: Callable, types: Any, args: Sequence = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
+        kwargs = kwargs or {}
         weights = [self._origins[each] for each in _tensors([*args, *kwargs.values()]) if each in self._origins]
         if not weights:
-            return result
+            return func(*args, **kwargs)
         places = [place for place, arg in enumerate(args) if _may_be_data(arg) and arg not in self._origins]
+        args = list(args)
+        for weight, place in product(weights, places):
+            if self._swap and (pairing := self._pairings.get(_key(weight, func, args, place))):
+                args[place] = self._swap(weight, args[place].movedim(pairing[0], -1)).movedim(-1, pairing[0])
+        result = func(*args, **kwargs)
         tracked = result if isinstance(result, Tensor) and result.requires_grad else None
         self._calls += [Call(weight, func, args, kwargs, place, tracked) for weight in weights for place in places]
         if places and tracked is not None:
@@ -79,12 +91,16 @@ class Reads(TorchFunctionMode):
             matrices = _matrices_behind(x)
             if matrices and reads.keys() - {call.weight}:
                 continue  # Only the first layer can have data beside what is learned.
-            key = call.weight, getattr(call.function, "__name__", None), call.place, x.ndim
+            key = _key(call.weight, call.function, call.args, call.place)
             if key not in self._pairings:
                 self._pairings[key] = _pairing(call, self._dims[call.weight])
             if pairing := self._pairings[key]:
                 reads[call.weight] = Read(call, _data_in(x.movedim(pairing[0], -1), matrices), pairing[1])
         return reads
+
+
+def _key(weight: Tensor, function: Callable, args: Sequence, place: int) -> tuple:
+    return weight, getattr(function, "__name__", None), place, args[place].ndim
 
 
 def _tensors(values: Sequence) -> Iterator[Tensor]:

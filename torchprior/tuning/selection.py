@@ -159,10 +159,11 @@ class SelectionTuner:
         dispersion = self._dispersion(found)
         if is_last:
             degrees = annealing.degrees_of_freedom(objective, candidates, found, ways, dispersion)
-            verdict = annealing.judge(objective, candidates, found, left, degrees, dispersion)
+            verdict, lacks_bias = annealing.judge(objective, candidates, found, left, degrees, dispersion)
             is_crowded = annealing.is_crowded(degrees[verdict.kept], objective.observations)
             self._scale(verdict.kept.to(candidates.dtype), found.means)
-            self._decide(epoch, verdict, doubts.at_verdict(found, verdict.kept, is_crowded, dispersion, self._movement))
+            seen = doubts.at_verdict(found, verdict.kept, is_crowded, dispersion, self._movement)
+            self._decide(epoch, verdict, [doubts.LACKS_BIAS, *seen] if lacks_bias else seen)
         else:
             strengths, penalty, withering = annealing.pressure(candidates, found, ways, left, dispersion, progress)
             if ways.powers:

@@ -55,6 +55,23 @@ def test_a_short_run_on_raw_data_keeps_the_true_inputs(case):
     assert sum(kept(seed) == list(range(true)) for seed in range(4)) >= 3
 
 
+@pytest.mark.parametrize(
+    ("function", "true"),
+    [(lambda x: x[:, 0] * (1 + x[:, 1].square()), 2), (lambda x: x[:, :3].prod(1) + x[:, 3], 4)],
+    ids=["a slope that follows a square", "a product of three"],
+)
+def test_an_effect_of_the_third_order_keeps_its_inputs_and_no_others(function, true):
+    def kept(seed):
+        torch.manual_seed(seed)
+        x = torch.randn(1200, 30)
+        model = nn.Sequential(nn.Linear(30, 32), nn.LayerNorm(32), nn.SiLU(), nn.Linear(32, 1))
+        y = function(x)[:, None] + 0.2 * torch.randn(1200, 1)
+        run = Run(model, x, y, 15, batch=60, optimizer=partial(ADAM, lr=0.01)).train()
+        return [row["index"] for row in run.tuner.history[-1]["kept"]]
+
+    assert sum(kept(seed) == list(range(true)) for seed in range(4)) >= 3
+
+
 def test_a_network_that_has_not_learned_a_kept_input_says_so():
     x = torch.rand(500, 20)
     with pytest.warns(UserWarning, match="learned less than half the effect"):
@@ -202,3 +219,13 @@ def test_a_product_is_found_among_many_columns(columns):
     product = x[:, [40]] * x[:, [70]]
     residuals = product + 0.5 * torch.randn(500, 1) if columns > 100 else torch.bernoulli((3 * product).sigmoid())
     assert found_in(x, residuals).nonzero().flatten().tolist() == [40, 70]
+
+
+@pytest.mark.parametrize("factors", [[40, 40, 70], [10, 40, 70]])
+def test_a_product_of_three_is_found_with_the_share_that_it_explains(factors):
+    x = torch.randn(2000, 100).clamp(-2, 2)
+    effect = (x[:, factors[:2]].prod(1) - (factors[0] == factors[1]) * x.var()) * x[:, factors[2]]
+    residuals = (effect + torch.randn(2000))[:, None]
+    shares = dependence.find(x[None], residuals, torch.zeros(100, dtype=torch.bool), 0.01, 1).shares
+    assert shares.nonzero().flatten().tolist() == sorted(set(factors))
+    assert shares[70] == pytest.approx(float(effect.var() / residuals.var()), abs=0.05)

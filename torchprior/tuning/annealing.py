@@ -86,7 +86,7 @@ def pressure(
     promise, proof = (chi_squares / dispersion / candidates.limits(pulls.breadth)).nan_to_num(0).sqrt()
     share = FIRST_SHARE ** max(1 - progress / FULL_AT, 0)
     least = min(share, LEAST_SHARE * escapes.room) * (progress < DOUBTED_UNTIL) * (BEYOND_DOUBT / proof).clamp(max=1)
-    is_pressed = ~(candidates.exempt | left.judge(candidates.exempt | (proof > FADED)).kept)
+    is_pressed = ~(candidates.exempt | left.judge(candidates.exempt | (proof > FADED), own=pulls.shares).kept)
     strengths = is_pressed * noise * torch.fmax(share * (1 - proof / FADED), least)
     # Only groups that fit something count, or the others' random first weights would keep a network from learning.
     penalty = DECAY * float((strengths * candidates.norms() * proof.clamp(max=1).square()).sum())

@@ -1,6 +1,7 @@
-"""Tests which columns of a table some residuals depend on, by trying a few curves in each and products of two."""
+"""Tests which columns of a table some residuals depend on, by trying a few curves in each and some products."""
 
 from statistics import NormalDist
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +10,21 @@ FURTHEST = 3.0  # standard deviations. An outlier counts as no further out.
 FREQUENCIES = 1.5, 3.0  # per standard deviation: about one and two waves over the range of a uniform column
 # Columns are tried in a product with every other: as many as these multiply-adds allow, which take a few milliseconds.
 WORK, FEWEST_PARTNERS = 1 << 25, 16
+PAIRED = 4  # So many of those are also multiplied by each other first, for effects such as x * y**2 and x * y * z.
 MOST_FOUND = 16  # curves or products. Each takes another pass over the table.
 RIDGE = 1e-6  # per row. The curves of a column with two values are all the same.
 
 
-def find(table: Tensor, residuals: Tensor, is_known: Tensor, chance: float, copies: float) -> tuple[Tensor, float]:
-    """Return each column's chi-square, or 0 unless it is above the limit, and that limit.
+class Found(NamedTuple):
+    """Each column has the values of its best curve or product, or 0 if none passes."""
+
+    chi_squares: Tensor
+    shares: Tensor  # of the squared residuals, that it explains
+    limit: float  # that a chi-square must exceed
+
+
+def find(table: Tensor, residuals: Tensor, is_known: Tensor, chance: float, copies: float) -> Found:
+    """Find the columns on which the residuals depend.
 
     The best fit is taken out of the residuals before the next is tried, so that a column does not pass for being
     correlated with a better one.
@@ -31,27 +41,34 @@ def find(table: Tensor, residuals: Tensor, is_known: Tensor, chance: float, copi
     angles = z * z.new_tensor(FREQUENCIES).view(-1, 1, 1, 1)
     curves = _centred(torch.cat([z[None], z.square()[None], angles.sin(), angles.cos()]).mean(1))
     z, residuals = curves[0], _centred(residuals)
-    squares = curves.square()
-    # Where a product is missing from the fit, the residuals are large when either of its factors is.
-    widening = residuals.square().sum(1) @ curves[1] / squares[1].sum(0).sqrt()
-    affordable = max(WORK // (z.numel() * residuals.shape[1]), FEWEST_PARTNERS)
-    partners = widening.nan_to_num(0).abs().topk(min(affordable, len(widening))).indices
-    tests = (len(curves) + len(partners)) * z.shape[1] * residuals.shape[1]
-    limit = NormalDist().inv_cdf(chance / tests / 2) ** 2
-    found, taken = z.new_zeros(z.shape[1]), []
+    squares, square_norms = curves.square(), curves[1].norm(dim=0)
+    affordable = min(max(WORK // (z.numel() * residuals.shape[1]), FEWEST_PARTNERS), z.shape[1])
+    (found, shares), taken, whole = z.new_zeros(2, z.shape[1]), [], residuals.square().sum()
     for _ in range(MOST_FOUND):
+        # Where a product is missing from the fit, the residuals are large when any of its factors is.
+        widening = residuals.square().sum(1) @ curves[1] / square_norms
+        partners = widening.nan_to_num(0).abs().topk(affordable).indices
+        pairs = torch.combinations(partners[:PAIRED], with_replacement=True)
+        factors = torch.cat([z.T[partners], _centred(z[:, pairs].prod(2)).T])
+        # Each kind of test takes these two columns as well as its own, or -1 for none.
+        others = torch.cat([pairs.new_full((len(curves), 2), -1), partners[:, None].expand(-1, 2), pairs])
+        limit = NormalDist().inv_cdf(chance / (len(others) * z.shape[1] * residuals.shape[1]) / 2) ** 2
         alone = _chi_squares(residuals, z.new_ones(1, 1, len(z)), curves, squares)
-        scores = torch.cat([alone, _chi_squares(residuals, z.T[partners, None], z, squares[0])]) / copies
+        scores = torch.cat([alone, _chi_squares(residuals, factors[:, None], z, squares[0])]) / copies
+        scores[-len(pairs) :].scatter_(1, pairs, 0)  # With a square that is not centred, y alone would pass x * y * x.
         is_open = ~is_known & (found == 0)
-        is_new = is_open | torch.cat([is_open.new_zeros(len(curves)), is_open[partners]])[:, None]
+        is_new = is_open | (is_open[others] & (others >= 0)).any(1, keepdim=True)
         if not (scores * is_new).max() > limit:
             break
         kind, column = divmod(int(scores.argmax()), z.shape[1])
-        columns = [column] if kind < len(curves) else [column, int(partners[kind - len(curves)])]
+        columns = sorted({column, *others[kind].tolist()} - {-1})
+        taken += [curves[..., each] for each in columns]
+        if kind >= len(curves):
+            taken.append(_centred(factors[kind - len(curves), :, None] * z[:, [column]]).T)
+        before, residuals = residuals, _unexplained(residuals, torch.cat(taken))
         found[columns] = found[columns].clamp(min=scores.max())
-        taken += [*(curves[..., each] for each in columns), _centred(z[:, columns].prod(1, keepdim=True)).T]
-        residuals = _unexplained(residuals, torch.cat(taken))
-    return found, limit
+        shares[columns] = shares[columns].clamp(min=(before - residuals).square().sum() / whole)
+    return Found(found, shares, limit)
 
 
 def _chi_squares(residuals: Tensor, factors: Tensor, curves: Tensor, squares: Tensor) -> Tensor:

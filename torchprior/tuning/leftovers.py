@@ -73,20 +73,26 @@ class Leftovers:
         has_columns = any(len(shape) > 1 and shape[1] > 1 for shape in shapes)
         return has_columns and not self._is_linear and not self._weights
 
-    def judge(self, is_known: Tensor, *, by_size_too: bool = False) -> Verdict:
-        """Return the groups that read such an input. Those that are known to be useful may be among them or not.
+    def judge(self, is_known: Tensor, *, own: Tensor | None = None, by_size_too: bool = False) -> Verdict:
+        """Return the groups that read such an input.
 
-        The errors' size shows an effect of any form, but also an input that only changes the level of the noise.
+        Args:
+            is_known: The groups that need no test. They may be among those returned or not.
+            own: Each group's effect on the outputs, as a share of the squared errors. It must explain more than that,
+                or the errors may depend on its input only because the network makes a wrong use of it.
+            by_size_too: The errors' size shows an effect of any form, but also an input that only changes the noise.
         """
-        candidates, found, limit = self._candidates, None, 0.0
-        if not self.is_empty:
-            chance, copies = SHARE * candidates.significance, self._objective.copies
-            table, errors = self._gathered()
-            if by_size_too:
-                errors = torch.cat([errors, (errors - errors.mean(0)).abs()], 1)
-            found, limit = dependence.find(table, errors, self.columns(is_known, True), chance, copies)
-        scores = self._by_group(found, 0).sqrt()
-        return Verdict(scores > 0, scores, torch.full_like(scores, math.sqrt(limit)))
+        if self.is_empty:
+            nothing = self._by_group(None, 0)
+            return Verdict(nothing > 0, nothing, nothing)
+        chance, (table, errors) = SHARE * self._candidates.significance, self._gathered()
+        if by_size_too:
+            errors = torch.cat([errors, (errors - errors.mean(0)).abs()], 1)
+        found = dependence.find(table, errors, self.columns(is_known, True), chance, self._objective.copies)
+        scores = self._by_group(found.chi_squares, 0).sqrt()
+        if own is not None:
+            scores *= self._by_group(found.shares, 0) > self._objective.mean(own)
+        return Verdict(scores > 0, scores, torch.full_like(scores, math.sqrt(found.limit)))
 
     def columns(self, groups: Tensor, rest: bool = False) -> Tensor:
         """Mark the columns that these groups read. ``rest`` is for those that no group does."""

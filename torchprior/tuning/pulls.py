@@ -27,6 +27,7 @@ class Pulls(NamedTuple):
     freedom: Tensor  # the number of directions that share it, and so the noise in the gradient
     breadth: Tensor  # the number of weights that share it, each of which a fit can use on the noise
     effect: Tensor  # w' H w
+    shares: Tensor  # that effect, over the squared residuals
     slope: Tensor  # w' gradient
     excess: Tensor  # of its own noise over the usual, as when its inputs are large where the errors are
     dispersion: float
@@ -81,13 +82,15 @@ def measure(
     freedom = trace.square() / (objective.total(overlap) * drawn**2 / max(pairs, 1))  # trace(H)**2 / trace(H @ H)
     breadth = (trace.square() / candidates.sums(each.square() for each in squares)).nan_to_num(1, 1).clamp(min=1)
     dispersion = summed.dispersion(objective, moments, centred=True)
+    effect = objective.total(effect)
     excess = objective.total(candidates.sums(seen)) / trace / dispersion
     return Pulls(
         gradient=gradient,
         trace=trace,
         freedom=torch.fmin(freedom, breadth).clamp(min=1),
         breadth=breadth,
-        effect=objective.total(effect),
+        effect=effect,
+        shares=effect / (dispersion * objective.observations),
         slope=candidates.sums(map(torch.mul, gradient, distances)),
         excess=excess.nan_to_num(1).clamp(1, MOST_EXCESS),
         dispersion=dispersion,

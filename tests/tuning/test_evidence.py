@@ -17,6 +17,7 @@ from tests.curvature.test_likelihood import cox
 from tests.problems import flat
 from tests.tuning.evidence_runs import ADAM, diabetes, digits, fit, network
 from torchprior import EvidenceTuner, GaussianPrior, attach
+from torchprior.curvature import calibration
 from torchprior.tuning import mackay, survey
 
 SGD = partial(torch.optim.SGD, lr=0.2)
@@ -202,6 +203,7 @@ def test_a_network_is_kept_from_interpolating(monkeypatch):
     x = torch.randn(200, 250)
     y = x[:, :3].sum(1, keepdim=True).tanh() + 0.3 * torch.randn(200, 1)
     build = seeded(network, 250, 20, 1)
+    monkeypatch.setattr(survey, "MOST_LOAD", 0)  # Calibration would do it too.
     guarded = tuned(build(), F.mse_loss, x, y, 100, 50)
     monkeypatch.setattr(mackay, "MOST_GAMMA", 1)
     free = tuned(build(), F.mse_loss, x, y, 100, 50)
@@ -356,8 +358,76 @@ def test_calibration_tightens_a_layer_normalised_regression(monkeypatch):
         return (model(x[400:]) - 0.5 - x[400:, :1].sin()).square().mean()
 
     calibrated = held_out()
-    monkeypatch.setattr(survey, "LAYER_NORMS", ())
+    monkeypatch.setattr(calibration, "overconfidence", lambda *_, **__: None)
     assert calibrated < 0.8 * held_out()
+
+
+def noisy_values():
+    x = torch.randn(2400, 20)
+    y = x[:, :1].sin() + 0.5 * x[:, 1:2] + 0.8 * torch.randn(2400, 1)
+    return x[:400], y[:400], x[400:], y[400:]
+
+
+def with_large_weights():
+    model = network(20, 64, 64, 1)
+    for layer in model[::2]:
+        layer.weight.data *= 4
+    return model
+
+
+@pytest.mark.parametrize(
+    "make", [partial(normalised, nn.BatchNorm1d, 1), with_large_weights], ids=["BatchNorm", "large"]
+)
+def test_a_regression_that_the_evidence_leaves_too_free_matches_the_best_fixed_prior(make):
+    data, build = noisy_values(), seeded(make)
+    tuned(model := build(), F.mse_loss, *data[:2], 40, 40)
+    best = best_fixed(build, F.mse_loss, *data, 40, 40, (10, 30, 100))
+    assert F.mse_loss(model.eval()(data[2]), data[3]) < 1.1 * best
+
+
+def test_calibration_does_not_run_away_where_a_normalised_network_fits_every_point():
+    (x, y, test_x, test_y), model = friedman(200, 20, 0.1), normalised(nn.BatchNorm1d, 1)
+    tuned(model, F.mse_loss, x, y, 150, optimizer=partial(ADAM, lr=0.01))
+    assert F.mse_loss(model.eval()(test_x), test_y) < 0.5 * test_y.var()  # A prior that ran away would give all of it.
+
+
+def test_targets_far_from_zero_do_not_pass_for_overconfidence(monkeypatch):
+    x, y, test_x, test_y = noisy_values()
+
+    def held_out():
+        model = seeded(normalised, nn.BatchNorm1d, 1)()
+        tuned(model, F.mse_loss, x, 5 + y / 2, 50, 40, optimizer=partial(ADAM, lr=0.003))
+        return F.mse_loss(model.eval()(test_x), 5 + test_y / 2)
+
+    guarded = held_out()
+    monkeypatch.setattr(calibration, "OFF_CENTRE", np.inf)
+    assert guarded < held_out() / 2
+
+
+def test_a_network_is_kept_from_learning_counts_by_heart():
+    x = torch.randn(2200, 200)
+    y = torch.poisson((0.5 * x[:, :20].sum(1, keepdim=True) / 20**0.5).exp())
+    build, loss_fn = (
+        seeded(lambda: nn.Sequential(nn.Linear(200, 96), nn.BatchNorm1d(96), nn.ReLU(), nn.Linear(96, 1))),
+        nn.PoissonNLLLoss(),
+    )
+    tuned(model := build(), loss_fn, x[:200], y[:200], 200, 100)
+    best = best_fixed(build, loss_fn, x[:200], y[:200], x[200:], y[200:], 200, 100, (30, 300))
+    assert loss_fn(model.eval()(x[200:]), y[200:]) < 1.1 * best
+
+
+def test_a_classifier_that_has_learned_its_labels_by_the_first_update_gets_a_head_start(monkeypatch):
+    x = torch.randn(2200, 200)
+    y = (x[:, 0] + 0.7 * torch.randn(2200) > 0).long()
+
+    def held_out():
+        model = seeded(lambda: nn.Sequential(nn.Linear(200, 48), nn.BatchNorm1d(48), nn.Tanh(), nn.Linear(48, 2)))()
+        tuned(model, F.cross_entropy, x[:200], y[:200], 200, 100, optimizer=partial(ADAM, lr=0.003))
+        return F.cross_entropy(model.eval()(x[200:]), y[200:])
+
+    ahead = held_out()
+    monkeypatch.setattr(mackay, "MOST_HEAD_START", 1)
+    assert ahead < 0.9 * held_out()
 
 
 def test_pure_noise_does_not_drive_sgd_to_diverge():
@@ -369,6 +439,7 @@ def test_pure_noise_does_not_drive_sgd_to_diverge():
 
 def test_the_prior_does_not_tighten_for_ever_against_weights_that_it_cannot_reach(monkeypatch):
     x, y, *_ = friedman(400, 20, 1)
+    monkeypatch.setattr(survey, "MOST_LOAD", 0)  # Calibration would keep gamma clear of that rule.
 
     def last_strength():
         model = seeded(normalised, nn.BatchNorm1d, 1)()

@@ -9,11 +9,13 @@ FEWEST_RESIDUALS = 0.05  # Of the observations, at least this share counts as le
 MOST_NOISE = 2  # times the targets' mean square. At 1, the first update is too weak for normalised networks.
 FIRST_GAMMA, MOST_GAMMA = 0.5, 0.9  # The first update, and any other, leaves gamma within this share of them.
 TIGHTENING = 1.2  # the factor between the strengths that are tried for that
-LEAST_REACH = 0.25  # of gamma, which the priors must then be able to lower. Behind BatchNorm they have a twentieth.
+LEAST_REACH = 0.5  # of gamma, which the priors must then be able to lower. Behind BatchNorm they have up to a third.
 OUTWEIGHING = 100  # A prior this many times as stiff as the data has switched its weights off, and tightens no more.
 
 # The factor on MacKay's strength that follows calibration. These were chosen by held-out loss.
 FIRST_FACTOR, LEAST_FACTOR = 0.5, 0.1  # A classifier's starts low, since too strong a prior kills units for good.
+# One that is more overconfident than this by then has far to go, and starts higher, by up to the second.
+BY_HEART, MOST_HEAD_START = 3.0, 30.0
 RESPONSE = 1.5  # the change in the strength's logarithm that undoes a unit of overconfidence
 RISE = 3.0  # the most by which one update raises it; at 5, SGD overshoots to a dead network
 PESSIMISM = 0.3  # the overconfidence that the estimate shows when held-out loss is at its lowest
@@ -42,6 +44,7 @@ class Measurement(NamedTuple):
     load: float  # gamma over the most that the data could determine: 1 where the model has learned them by heart
     is_linear: bool  # in the tuned weights
     is_classifier: bool
+    is_off_centre: bool  # A network's outputs have not reached the targets' mean.
     overconfidence: float | None  # on left-out examples, as a share of the outputs; None if it is not measured
     rivals: float  # the directions in which each term's outputs are in doubt: under a softmax, the other likely classes
 
@@ -64,7 +67,8 @@ def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: boo
     curvature again as the data already give it.
     """
     ceiling = found.stiffest * (OUTWEIGHING if is_stable else 1)
-    least = _least_change(found, is_first) if has_noise else 0
+    can_interpolate = has_noise or not (found.is_linear or found.is_classifier)
+    least = _least_change(found, is_first) if can_interpolate else 0
     correction = _correction(found, unit, is_first)
     bound = FIRST_CHANGE if is_first else CHANGE
 
@@ -91,7 +95,8 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
         return depth
     gamma = sum(prior.gamma for prior in found.priors)
     if is_first or not gamma > 0:
-        return FIRST_FACTOR * depth if found.is_classifier else depth
+        head_start = min(math.sqrt(max(found.overconfidence / BY_HEART, 1)), MOST_HEAD_START)
+        return FIRST_FACTOR * head_start * depth if found.is_classifier else depth
     present = sum(prior.strength * prior.square for prior in found.priors) / unit / gamma
     pessimism = PESSIMISM
     if found.is_classifier and not found.is_linear:
@@ -107,7 +112,7 @@ def _least_change(found: Measurement, is_first: bool) -> float:
     update goes well clear of that, and later ones approach it from the safe side. But a prior cannot lower the gamma
     of weights before a normalisation, and would tighten for ever if it tried. It then only stops weakening.
     """
-    if found.weights < found.observations:
+    if found.weights < found.observations or (found.is_off_centre and not is_first):
         return 0
     is_in_reach = is_first or sum(prior.gamma for prior in found.priors) >= LEAST_REACH * found.gamma
     start, share = (1.0, FIRST_GAMMA) if is_first else (1 / CHANGE, MOST_GAMMA)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.curvature import calibration, ranks, scaling, spectrum
+from torchprior.curvature import calibration, ranks, running_statistics, scaling, spectrum
 from torchprior.curvature.objective import Objective, Reading
 from torchprior.curvature.products import Curvature, Graph, flat
 from torchprior.kernels.batch import widened
@@ -24,9 +24,7 @@ EXACT_PER_PRIOR = 8  # Random probes cannot tell apart priors on fewer weights t
 JITTER_PRODUCTS = 8  # An optimizer's jitter sits in the stiffest directions, which Lanczos finds first.
 MOST_JITTER = 0.9  # of the loss; the estimate rests on a linear model, which must not explain all of it away
 HELD = 1e30  # the curvature that stands for a weight that cannot move
-# Behind these a network fits its noise under any prior that the evidence would choose. Batch normalisation is not among
-# them: its running statistics lag in training, and a regression would show that as overconfidence.
-LAYER_NORMS = nn.LayerNorm, nn.RMSNorm, nn.GroupNorm
+MOST_LOAD = 0.8  # up to which a squared error is calibrated. At 0.9 some normalised networks lose their fit.
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ class Survey:
 
     def measure(self, priors: Sequence[Tuned], seed: int) -> Measurement:
         objective, likelihood = self._objective, self._objective.likelihood
-        with objective.inspecting(seed):
+        with objective.inspecting(seed), running_statistics.refreshed(objective, self._budget.examples):
             reading = objective.read(self._budget.examples)
             scale_free, is_linear = self._read_scaling(priors, reading)
             # A prior is judged by the weights whose size matters, if it has any. Stacked priors share theirs.
@@ -66,8 +64,11 @@ class Survey:
             if likelihood.is_quadratic and reading.is_complete:
                 loss -= min(self._jitter(curvature, proper), MOST_JITTER * loss)
             unfitted = _unfitted(curvature) if likelihood.is_quadratic and not is_linear else math.inf
-            has_layer_norm = any(isinstance(module, LAYER_NORMS) for module in objective.model.modules())
-            if likelihood.is_classifier or has_layer_norm:
+            # Left-out errors are overrated near a fit through every point, and far from any fit. Either way the prior
+            # would tighten for ever.
+            is_saturated = likelihood.has_noise and load > MOST_LOAD
+            is_off_centre = not (likelihood.is_classifier or is_linear) and calibration.is_off_centre(curvature)
+            if likelihood.is_classifier or not (is_linear or is_saturated or is_off_centre):
                 overconfidence = calibration.overconfidence(curvature, proper, gamma, is_linear=is_linear)
         fits = [
             self._fit(Tuned(list(terms), prior.index), gammas[terms], terms[0] in scale_free)
@@ -85,6 +86,7 @@ class Survey:
             load=load,
             is_linear=is_linear,
             is_classifier=likelihood.is_classifier,
+            is_off_centre=is_off_centre,
             overconfidence=overconfidence,
             rivals=max(rank / max(reading.share * objective.observations, 1), 1),
         )

@@ -78,8 +78,8 @@ class Leftovers:
 
         Args:
             is_known: The groups that need no test. They may be among those returned or not.
-            own: Each group's effect on the outputs, as a share of the squared errors. It must explain more than that,
-                or the errors may depend on its input only because the network makes a wrong use of it.
+            own: Each group's effect on the outputs, as a share of the squared errors. An input that shows only once
+                larger effects are taken out must explain more, or it may show for the network's wrong use of it.
             by_size_too: The errors' size shows an effect of any form, but also an input that only changes the noise.
         """
         if self.is_empty:
@@ -91,7 +91,8 @@ class Leftovers:
         found = dependence.find(table, errors, self.columns(is_known, True), chance, self._objective.copies)
         scores = self._by_group(found.chi_squares, 0).sqrt()
         if own is not None:
-            scores *= self._by_group(found.shares, 0) > self._objective.mean(own)
+            plain = found.limit * self._objective.copies / len(errors)  # the share that passes with nothing taken out
+            scores *= self._by_group(found.shares, 0) > self._objective.mean(own.clamp(max=plain))
         return Verdict(scores > 0, scores, torch.full_like(scores, math.sqrt(found.limit)))
 
     def columns(self, groups: Tensor, rest: bool = False) -> Tensor:

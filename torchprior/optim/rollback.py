@@ -4,6 +4,7 @@ The weights are restored then, but the rule's state is not. Nothing here waits f
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,9 +25,10 @@ def restart_stale_averages(plan: Plan, job: Job, call: Call) -> None:
     found = [(item, grad) for item, grad in zip(job.batch.items, call.grads, strict=True) if grad is not None]
     if not found:
         return
-    memories: list = [item.memory for item, _ in found]
-    each = torch._foreach_norm([m.pull for m in memories] + [grad for _, grad in found], dtype=job.batch.wide)
-    norms = torch.stack([*each, *(_norm(item.l1, m) for (item, _), m in zip(found, memories, strict=True))])
+    items, grads = zip(*found, strict=True)
+    memories: list = [item.memory for item in items]
+    each = torch._foreach_norm([*(m.pull for m in memories), *grads], dtype=job.batch.wide)
+    norms = torch.stack([*each, *_strength_norms([item.l1 for item in items], memories, each[0].new_ones(()))])
     norms = norms if job.ranks is None else sharding.summed(job.ranks, norms.square()).sqrt()
     pull, gradient, strength = norms.view(3, -1)
     stale = pull > STALE * torch.add((gradient / call.scale).abs(), strength, alpha=call.multiplier)
@@ -37,12 +39,15 @@ def restart_stale_averages(plan: Plan, job: Job, call: Call) -> None:
         lower_peaks(plan, job, stale.any())
 
 
-def _norm(strength: float | Tensor, memory: Memory) -> Tensor:
-    """Return the norm of the strengths of all the groups."""
-    groups = memory.pull if memory.peak is None else memory.peak
-    if isinstance(strength, Tensor):
-        return strength.expand_as(groups).norm()
-    return groups.new_full((), strength * math.sqrt(groups.numel()))
+def _strength_norms(strengths: list, memories: list[Memory], one: Tensor) -> Sequence[Tensor]:
+    """Return for each tensor the norm of the strengths of all its groups. All are numbers, or all are tensors."""
+    counts = [(m.pull if m.peak is None else m.peak).numel() for m in memories]
+    if not isinstance(strengths[0], Tensor):
+        return torch._foreach_mul(
+            [one] * len(counts), [s * math.sqrt(n) for s, n in zip(strengths, counts, strict=True)]
+        )
+    repeats = [math.sqrt(n / max(s.numel(), 1)) for s, n in zip(strengths, counts, strict=True)]
+    return torch._foreach_mul(torch._foreach_norm(strengths), repeats)
 
 
 def lower_peaks(plan: Plan, job: Job, wanted: bool | Tensor = True) -> None:

@@ -10,7 +10,7 @@ from torchprior.core import stiffness
 from torchprior.core.plan import Plan
 from torchprior.core.term import Term, linked
 from torchprior.core.terms import Terms
-from torchprior.kernels.batch import Early
+from torchprior.kernels.batch import Early, is_capturing
 from torchprior.model import sharding
 from torchprior.priors.parts import Part
 from torchprior.priors.posterior import Share
@@ -24,7 +24,8 @@ class Penalty:
 
     def __call__(self) -> Tensor:
         terms, plan = self._terms, self._plan
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        # A CUDA graph would go on reading a kernel's table of addresses after that has been freed.
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or is_capturing():
             return self._plus(None, [(term, part) for term in terms.live() for part in term.placed()])
         terms.check_model()
         if plan is None or not plan.is_current():

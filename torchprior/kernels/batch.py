@@ -100,6 +100,11 @@ def narrowed(grad: Tensor, dtype: torch.dtype, dither: float | None) -> Tensor:
     return grad.to(dtype)
 
 
+def is_capturing() -> bool:
+    """Say whether a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 

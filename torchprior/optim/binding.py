@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchprior.core.grouping import refuse_parted
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
+from torchprior.kernels.batch import is_capturing
 from torchprior.model import checks
 from torchprior.optim import densities, optimizers
 from torchprior.optim.hooks import Hooks
@@ -76,7 +76,7 @@ class Binding:
         self.remove()
 
     def _current(self, index: int) -> list[Stepper]:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             raise RuntimeError("A CUDA graph would freeze a bound prior as it is now. Capture penalty() instead.")
         if (
             _outline(self._optimizers[index]()) != self._seen[index]

@@ -78,6 +78,8 @@ def _describe(part: Part, unit: float | None) -> tuple[str, str, str]:
 
 def _back_ends(term: Term) -> list[str]:
     w, items = sharding.local(term.param).detach(), (part.operands(term.param) for part in term.placed())
+    if not w.numel():
+        return []
     return [TORCH_OPS if item is None or not term.stores_zeros else back_end(w, item) for item in items]
 
 

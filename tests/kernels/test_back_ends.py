@@ -1,8 +1,5 @@
 """Each compiled back end against the eager one. Without a GPU, Triton's interpreter runs its kernels."""
 
-import os
-from itertools import product
-
 import pytest
 import torch
 from torch import nn
@@ -18,11 +15,11 @@ BACK_ENDS = {
     "numba": ("", "cpu", "NumbaBatch"),
     "triton": ("triton", "cuda" if CUDA else "cpu", "TritonBatch"),
     "accelerator-ops": ("eager", "cpu", "EagerBatch"),  # the torch ops that a GPU gets, run on a CPU
-    "cuda-default": ("", "cuda", "EagerBatch"),
+    "cuda-ops": ("eager", "cuda", "EagerBatch"),
 }
 
 
-def odd_model(dtype, device):
+def odd_model(dtype, device, rows=131):
     torch.manual_seed(1)
     tensors = [
         torch.randn(1, 1),
@@ -31,9 +28,12 @@ def odd_model(dtype, device):
         torch.randn(6, 5, 3, 3).to(memory_format=torch.channels_last),
         torch.randn(4, 3, 1, 1),
         torch.randn(3, 4, 5).permute(2, 0, 1),
-        torch.randn(2, 2053),
-        torch.randn(131, 257),
+        torch.randn(2, 2053 if rows > 100 else 530),
+        torch.randn(rows, 257),
         torch.randn(0, 3),
+        torch.randn(3, 272),
+        torch.randn(3, 3, 48),
+        torch.randn(35, 4, 3).permute(1, 0, 2),
     ]
     tensors = [t.to(device, dtype) for t in tensors]
     for tensor in tensors:
@@ -49,8 +49,19 @@ def each(model, make):
     return {name: make(param) for name, param in model.named_parameters()}
 
 
+POISON = [(1, (3, 0), torch.nan), (3, (2, 2, 0, 0), torch.inf), (7, (5, 7), -torch.inf)]
+BAD_GRADIENTS = 6, (0, slice(3)), [torch.nan, torch.inf, -torch.inf]
+
+
 def strengths(model):
-    return each(model, lambda p: torch.rand(p.shape).mul(4).floor() / 4)
+    found = each(model, lambda p: torch.rand(p.shape).mul(4).floor() / 4)
+    for index, place, _ in (
+        *POISON,
+        BAD_GRADIENTS,
+    ):  # What a strength of 0 makes of a weight that is not finite is left open.
+        if index < len(model):
+            found[str(index)][place] = 0.5
+    return found
 
 
 def locs(model):
@@ -62,6 +73,11 @@ def elastic(model):
     return ElasticNetPrior(LaplacePrior(strength=0.4, loc=loc), GaussianPrior(strength=strengths(model), loc=loc))
 
 
+def labels(param):
+    dim = int(param.shape[1] < 5)
+    return (torch.arange(param.shape[dim]) % 7 - 1).view([-1 if axis == dim else 1 for axis in range(param.ndim)])
+
+
 PRIORS = {
     "gaussian": lambda m: GaussianPrior(strength=0.3),
     "gaussian-by-name": lambda m: GaussianPrior(strength=each(m, lambda p: p.numel() % 3 / 2), loc=0.1),
@@ -71,22 +87,23 @@ PRIORS = {
     "rows": lambda m: GroupLaplacePrior(strength=2.0),
     "columns": lambda m: GroupLaplacePrior(strength=2.0, dim=1),
     "last-tensors": lambda m: GroupLaplacePrior(strength=each(m, lambda p: torch.arange(p.shape[-1]) % 3), dim=-1),
+    "labelled": lambda m: GroupLaplacePrior(strength=2.0, groups=each(m, labels)),
 }
-GROUPS = ("rows", "columns", "last-tensors")
+GROUPS = ("rows", "columns", "last-tensors", "labelled")
 
 
-def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
+def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts, rows):
     """Return everything that the penalty and five bound steps compute, and the back ends that did so.
 
     The first run records in ``starts`` the weights before each step, and the second takes them over: the
     direction of a group that is nearly zero would magnify the last step's rounding.
     """
     monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
-    model = odd_model(dtype, device)
+    model = odd_model(dtype, device, rows)
     priors = torchprior.attach(model, make_prior(model))
     priors.multiplier = 0.75
-    if poison:
-        model[1].data[3, 0], model[3].data[2, 2, 0, 0], model[7].data[5, 7] = torch.nan, torch.inf, -torch.inf
+    for index, place, value in POISON if poison else ():
+        model[index].data[place] = value
     penalty = priors.penalty()
     (3 * penalty).backward()
     seen = [penalty.detach(), *(p.grad for p in model)]
@@ -101,12 +118,15 @@ def trace(monkeypatch, choice, device, dtype, make_prior, poison, starts):
             grad = torch.randn(param.shape).to(device, dtype)
             param.grad = None if (step, index) in [(1, 2), (2, 7)] else grad
         if poison and step == 2:
-            model[6].grad[0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+            index, place, values = BAD_GRADIENTS
+            model[index].grad[place] = torch.tensor(values)
         optimizer.step()
         seen += [tensor.detach().clone() for p in model for tensor in (p, p.grad) if tensor is not None]
     for saved in priors.state_dict()["parameters"].values():
         seen += [saved[name] for name in ("pull", "age", "peak") if name in saved]
-    return [tensor.cpu() for tensor in seen], {type(job.batch).__name__ for job in priors._penalty._plan.jobs}
+    batches = [job.batch for job in priors._penalty._plan.jobs]
+    batches += [inner for batch in batches for inner, _ in getattr(batch, "_batches", ())]
+    return [tensor.cpu() for tensor in seen], {type(batch).__name__ for batch in batches}
 
 
 def use_an_accelerators_ops(monkeypatch):
@@ -115,6 +135,25 @@ def use_an_accelerators_ops(monkeypatch):
 
     monkeypatch.setattr(pieces, "on_cpu", lambda _: False)
     monkeypatch.setattr(torch, "_foreach_norm", norms)
+
+
+def compare(monkeypatch, back_end, prior, dtype, poison):
+    """Return pairs of what a back end and the eager one compute."""
+    choice, device, batch_class = BACK_ENDS[back_end]
+    if device == "cuda" and not CUDA:
+        pytest.skip("needs a GPU")
+    if back_end == "triton":
+        pytest.importorskip("triton")
+    is_interpreted = back_end == "triton" and not CUDA
+    if is_interpreted and prior in GROUPS and (dtype, poison) != (torch.float32, True):
+        pytest.skip("needs a GPU: Triton's interpreter is slow")
+    case = dtype, PRIORS[prior], poison, {}, 6 if is_interpreted else 131
+    expected, _ = trace(monkeypatch, "eager", "cpu", *case)
+    if back_end == "accelerator-ops":
+        use_an_accelerators_ops(monkeypatch)
+    actual, used = trace(monkeypatch, choice, device, *case)
+    assert ("EagerGroups" if batch_class == "EagerBatch" and prior in GROUPS else batch_class) in used
+    return zip(actual, expected, strict=True)
 
 
 @pytest.fixture
@@ -126,51 +165,27 @@ def two_threads():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize(("dtype", "poison"), [(torch.float32, False), (torch.float32, True), (torch.float64, True)])
-@pytest.mark.parametrize(
-    ("back_end", "prior"), [case for case in product(BACK_ENDS, PRIORS) if case[0] != "triton" or case[1] not in GROUPS]
-)
+@pytest.mark.parametrize("prior", PRIORS)
+@pytest.mark.parametrize("back_end", BACK_ENDS)
 def test_back_end_matches_eager(monkeypatch, two_threads, back_end, prior, dtype, poison):
-    choice, device, batch_class = BACK_ENDS[back_end]
-    if device == "cuda" and not CUDA:
-        pytest.skip("needs a GPU")
-    if back_end == "triton":
-        pytest.importorskip("triton")
-        assert CUDA or os.environ["TRITON_INTERPRET"] == "1"
-    if back_end != "numba" and prior in GROUPS:
-        batch_class = "EagerGroups"
     monkeypatch.setitem(pieces.ROUND, "cpu", 5000)
-    starts = {}
-    expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], poison, starts)
-    if back_end == "accelerator-ops":
-        use_an_accelerators_ops(monkeypatch)
-    actual, used = trace(monkeypatch, choice, device, dtype, PRIORS[prior], poison, starts)
-    assert batch_class in used
-    for got, wanted in zip(actual, expected, strict=True):
+    for got, wanted in compare(monkeypatch, back_end, prior, dtype, poison):
         torch.testing.assert_close(got, wanted, equal_nan=True)
         assert torch.equal(got == 0, wanted == 0)
 
 
-@pytest.mark.parametrize(
-    ("back_end", "prior"),
-    [("triton", "elastic"), *product(["numba", "accelerator-ops", "cuda-default"], ["gaussian", "elastic", "rows"])],
-)
+@pytest.mark.parametrize("prior", ["gaussian", "elastic", "rows", "columns"])
+@pytest.mark.parametrize("back_end", BACK_ENDS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_matches_eager(monkeypatch, back_end, prior, dtype):
-    choice, device, _ = BACK_ENDS[back_end]
-    if device == "cuda" and not CUDA:
-        pytest.skip("needs a GPU")
-    pytest.importorskip("triton")
-    starts = {}
-    expected, _ = trace(monkeypatch, "eager", "cpu", dtype, PRIORS[prior], False, starts)
-    if back_end == "accelerator-ops":
-        use_an_accelerators_ops(monkeypatch)
-    actual, _ = trace(monkeypatch, choice, device, dtype, PRIORS[prior], False, starts)
-    for got, wanted in zip(actual, expected, strict=True):
-        torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)
-        # A gradient that is rounded the other way can cancel a weight by chance, or fail to.
-        assert prior == "gaussian" or ((got == 0) != (wanted == 0)).sum() <= 0.005 * (wanted == 0).sum()
+    pairs = compare(monkeypatch, back_end, prior, dtype, False)
+    got, wanted = (torch.cat([tensor.flatten() for tensor in tensors]) for tensors in zip(*pairs, strict=True))
+    torch.testing.assert_close(got, wanted, rtol=0.02, atol=0.02)
+    # A gradient that is rounded the other way can cancel a weight by chance, or fail to.
+    assert prior == "gaussian" or ((got == 0) != (wanted == 0)).sum() <= 0.002 * (wanted == 0).sum()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("back_end", ["numba", "accelerator-ops", "triton"])
 @pytest.mark.parametrize("prior", ["laplace", "laplace-tensors", "rows"])
 def test_a_skipped_step_changes_no_weight_and_no_state(monkeypatch, back_end, prior):

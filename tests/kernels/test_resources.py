@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.problems import Idle
 from torchprior import GaussianPrior, GroupLaplacePrior, LaplacePrior, attach
 from torchprior.kernels import pieces
+from torchprior.optim.rollback import INTERVAL
 
 PRIORS = [GaussianPrior(strength=0.1), LaplacePrior(strength=0.1), GroupLaplacePrior(strength=0.1)]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -179,44 +180,45 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
         attach(nn.Linear(1, 1), PRIORS[0]).penalty()
 
 
-def test_the_triton_kernel_moves_128_bits_at_a_time(tmp_path):
-    """A full, aligned block must not use more of the narrow loads and stores than its few scalars need."""
+def test_the_triton_kernels_move_128_bits_at_a_time(tmp_path):
+    """Each op has as many wide loads and stores as a thread's share of its floating-point tensors fills."""
     pytest.importorskip("triton")
     code = r"""
-import re, triton, triton.language as tl
-from triton.backends.compiler import GPUTarget
+import re, torch
 from torchprior.kernels import batch, cuda
 
-def accesses(function, types, arch, **fixed):
-    fixed |= dict(WIDE=tl.float32, BLOCK=cuda.BLOCK, MANY_LOC=1, MANY_L1=0, MANY_L2=0, MASKED=1)
-    names = function.arg_names
-    source = triton.compiler.ASTSource(function, dict(zip(names, types + ["constexpr"] * len(fixed))), fixed)
-    found = re.findall(r"(?:ld|st)\.global\S*", triton.compile(source, target=GPUTarget("cuda", arch, 32)).asm["ptx"])
-    wide = sum(bool(re.search(r"v4\.\w32|v2\.\w64", each)) for each in found)
-    return wide, len(found) - wide
-
-for op in batch.Op:
-    for arch, real, spacing in [(80, tl.float32, 0), (90, tl.bfloat16, 1 << 16)]:
-        fixed = dict(OP=op.name, REAL=real, SPACING=spacing)
-        wide, narrow = accesses(cuda._block, ["*i64", "i64", "*i64", "*fp32", "*fp32"], arch, WHOLE=True, **fixed)
-        print(wide, narrow, accesses(cuda._kernel, ["*i64"] * 3 + ["*fp32"] * 2, arch, **fixed)[0])
+for architecture, dtype in [(80, torch.float32), (90, torch.bfloat16)]:
+    for grouped, op in [(False, op) for op in batch.Op] + [(True, batch.Op.STEER)]:
+        ptx = cuda.Kind(dtype, grouped, False).compile(op, architecture).asm["ptx"]
+        print(*(len(re.findall(access + r"\.global\S*(?:v4\.\w32|v2\.\w64)", ptx)) for access in ("ld", "st")))
 """
-    counts = list(map(int, run(code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path))))
-    assert len(counts) == 30
-    for wide, narrow, wide_in_kernel in zip(counts[::3], counts[1::3], counts[2::3], strict=True):
-        assert wide_in_kernel >= wide >= 4 and narrow <= 20
+    counts = iter(map(int, run(code, TRITON_INTERPRET=None, TRITON_CACHE_DIR=str(tmp_path))))
+    for real in (4, 2):
+        w = loc = grad = real  # bytes
+        l1 = l2 = pull = 4
+        for read, written in [
+            (w + loc + l1 + l2, 0),
+            (w + loc + l1 + l2, grad),
+            (w + loc + l2 + grad, grad),
+            (w + loc + l1 + l2 + grad + pull, grad + pull),
+            (w + loc + l1, w),
+            (2 * (w + grad + pull), grad + pull),
+        ]:
+            assert (next(counts), next(counts)) == (8 * read // 16, 8 * written // 16)  # 8 weights for each thread
 
 
 @needs_gpu
-@pytest.mark.parametrize("back_end", ["", "triton"])
-@pytest.mark.parametrize("prior", PRIORS, ids=repr)
+@pytest.mark.parametrize("back_end", ["triton", "eager"])
+@pytest.mark.parametrize("prior", [*PRIORS, GroupLaplacePrior(strength=0.1, groups=torch.arange(30) // 4)])
 def test_a_gpu_step_does_not_wait_for_the_device(monkeypatch, back_end, prior):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", back_end)
-    _, step = stepper(prior, [(30, 30)] * 20, "cuda")
+    model, step = stepper(prior, [(30, 30)] * 20, "cuda")
     step()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        step()
+        for _ in range(INTERVAL):
+            model[0].grad = torch.ones_like(model[0])  # at another address
+            step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
@@ -224,7 +226,7 @@ def test_a_gpu_step_does_not_wait_for_the_device(monkeypatch, back_end, prior):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("prior", "launches"), [(PRIORS[0], 1), (PRIORS[1], 2)], ids=repr)
+@pytest.mark.parametrize(("prior", "launches"), [(PRIORS[0], 1), (PRIORS[1], 2), (PRIORS[2], 2)], ids=repr)
 def test_triton_launches_once_before_and_once_after(monkeypatch, prior, launches):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", "triton")
     _, step = stepper(prior, [(30, 30)] * 300, "cuda")

@@ -11,9 +11,10 @@ from torchprior.kernels.batch import Batch, Operands, is_dense
 from torchprior.kernels.eager import EagerBatch
 from torchprior.kernels.eager_groups import EagerGroups
 from torchprior.kernels.labelled import LabelledBatch
-from torchprior.kernels.table import variant
+from torchprior.kernels.table import SHORT, WARP, variant
 
 TORCH_OPS = "torch ops"
+LONGEST_SLICE = 1 << 16  # One Triton program works through a slice. Beyond this many elements, torch ops are faster.
 
 
 def back_end(w: Tensor, item: Operands) -> str:
@@ -21,20 +22,26 @@ def back_end(w: Tensor, item: Operands) -> str:
     choice = os.environ.get("TORCHPRIOR_BACKEND", "")
     if choice not in ("", "eager", "triton"):
         raise ValueError(f"TORCHPRIOR_BACKEND may be 'eager', 'triton' or unset, got {choice!r}.")
-    if choice == "eager" or type(w) is not Tensor or not is_dense(w):
+    if choice == "eager" or type(w) is not Tensor or not is_dense(w) or w.dtype.itemsize == 1 or not w.numel():
         return TORCH_OPS
     if choice == "triton":
-        return "Triton" if item.dim is None and (w.is_cuda or os.environ.get("TRITON_INTERPRET") == "1") else TORCH_OPS
+        return "Triton" if _suits_triton(w, item) else TORCH_OPS
     # Numba converts float16 by an instruction that comes with AVX2, if it compiles for this very processor.
     converts = w.dtype != torch.float16 or ("AVX" in get_cpu_capability() and "NUMBA_CPU_NAME" not in os.environ)
-    return "Numba" if w.is_cpu and w.dtype.itemsize > 1 and converts else TORCH_OPS
+    return "Numba" if w.is_cpu and converts else TORCH_OPS
+
+
+def _suits_triton(w: Tensor, item: Operands) -> bool:
+    has_device = torch.version.hip is None if w.is_cuda else os.environ.get("TRITON_INTERPRET") == "1"
+    return has_device and (item.dim is None or w.numel() <= LONGEST_SLICE * w.shape[item.dim])
 
 
 def batch_key(w: Tensor, item: Operands) -> Hashable:
     """Tensors with equal keys can share a batch."""
     absent = (not isinstance(strength, Tensor) and strength == 0 for strength in (item.l1, item.l2))
     kind = item.memory is None, item.dim is None, w.numel() == 0, *absent
-    return back_end(w, item), w.device, w.dtype, kind, variant(w, item)
+    name = back_end(w, item)
+    return name, w.device, w.dtype, kind, variant(w, item, WARP if name == "Triton" else SHORT)
 
 
 def make_batch(weights: Sequence[Tensor], items: Sequence[Operands]) -> Batch:
@@ -51,7 +58,7 @@ def make_batch(weights: Sequence[Tensor], items: Sequence[Operands]) -> Batch:
 
 
 def _uniform_batch(weights: Sequence[Tensor], items: Sequence[Operands]) -> Batch:
-    name = back_end(weights[0], items[0]) if weights[0].numel() else TORCH_OPS
+    name = back_end(weights[0], items[0])
     if name == "Numba":  # Numba and Triton are slow to import.
         from torchprior.kernels.cpu import NumbaBatch
 

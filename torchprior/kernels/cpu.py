@@ -17,10 +17,9 @@ from torch import Tensor
 
 from torchprior.kernels import cpu_loops, cpu_primitives, rules, table, threads
 from torchprior.kernels.batch import SPACING, Call, Early, Op, Operands
-from torchprior.kernels.table import TableBatch
+from torchprior.kernels.table import BOTH, TableBatch
 
 LARGE = 1 << 20  # elements in a batch
-REDUCE, APPLY, BOTH = (0,), (1,), (0, 1)  # the passes over groups
 
 
 class Launch(NamedTuple):
@@ -35,7 +34,7 @@ class Launch(NamedTuple):
 
 class NumbaBatch(TableBatch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
-        super().__init__(weights, items)
+        super().__init__(weights, items, table.SHORT)
         self._size = sum(w.numel() for w in weights)
         self._launches: dict[tuple, Launch] = {}
         self._last_scale = 1.0
@@ -59,7 +58,7 @@ class NumbaBatch(TableBatch):
     def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Reuse the last call's memory where it has been let go: fresh pages cost more than the kernel does."""
         if self._size < LARGE or self.dtype == torch.bfloat16:  # NumPy has no bfloat16.
-            return list(map(torch.empty_like, weights))
+            return super()._new_gradients(weights)
         grads = []
         for row, w in enumerate(weights):
             last = self._lent.pop(row, None)
@@ -69,22 +68,7 @@ class NumbaBatch(TableBatch):
             self._lent[row] = memory, weakref.ref(loan)
         return grads
 
-    def reduce(self, op: Op, call: Call) -> Tensor:
-        sums = torch.zeros(self.groups, 3, dtype=self.wide, device=self.device)
-        self._launch(op, call, REDUCE, sums.data_ptr())
-        return sums
-
-    def apply(self, op: Op, call: Call, sums: Tensor) -> None:
-        self._launch(op, call, APPLY, sums.data_ptr())
-        self.mark_written(op, call)
-
-    def slopes(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, sums: Tensor) -> list[Tensor]:
-        grads = self._new_gradients(weights)
-        call = Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale.item())
-        self._launch(Op.SLOPE, call, APPLY, sums.data_ptr())
-        return grads
-
-    def _launch(self, op: Op, call: Call, passes: tuple[int, ...] = BOTH, sums: int = 0) -> float:
+    def _launch(self, op: Op, call: Call, passes: tuple[int, ...] = BOTH, sums: Tensor | None = None) -> float:
         _, multiplier, _, pointers, scale, skip, dither = call
         if skip is not None and skip.tolist():
             return 0.0
@@ -95,8 +79,8 @@ class NumbaBatch(TableBatch):
         words[0], numbers[0], numbers[1] = 0, multiplier, factor
         if dither is not None and self.dtype in SPACING:
             numbers[2], numbers[3] = dither * SPACING[self.dtype], SPACING[self.dtype]
-        if sums:
-            words[5] = sums
+        if sums is not None:
+            words[5] = sums.data_ptr()
         if pointers:
             words[6:] = array("q", pointers)
         if key[2] == 1:

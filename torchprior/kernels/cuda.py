@@ -1,168 +1,135 @@
-"""The Triton back end: one launch for all the tensors of a batch, for priors that act on each element."""
+"""The Triton back end: one launch for all the tensors of a batch."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import compress
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.backends.compiler import GPUTarget
 
-from torchprior.kernels import rules as plain_rules
-from torchprior.kernels import table
-from torchprior.kernels.batch import SPACING, Call, Early, Op, Operands
+from torchprior.kernels import cuda_elements, cuda_groups, table
+from torchprior.kernels.batch import SPACING, Call, Early, Op, Operands, wide_dtype
+from torchprior.kernels.cuda_primitives import at, column, optional
+from torchprior.kernels.table import BOTH, VALUE, TableBatch
 
-BLOCK = 2048  # 16 elements for each of 128 threads, which is 128 bits of the narrowest tensor
-ALIGNMENT = tl.constexpr(16)  # bytes
 _TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
 
 
 @triton.jit
-def _where(condition, yes, no):  # type: ignore[no-untyped-def]
-    return tl.where(condition, yes, no)
+def _kernel(
+    rows: tl.int64, programs: tl.int64, grads: tl.int64, results: tl.int64, scales: tl.int64, skips: tl.int64,
+    multiplier: tl.float64, sign: tl.float64, noise: tl.int32, spacing: tl.int32, tensors: tl.int32, passes: tl.int32,
+    GROUPED: tl.constexpr, INTERLEAVED: tl.constexpr, OP: tl.constexpr, REAL: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Find this program's tensor, and unless that sits the step out, do its part.
 
-
-@triton.jit
-def _abs(x):  # type: ignore[no-untyped-def]
-    return tl.abs(x)
-
-
-@triton.jit
-def _as_int(x):  # type: ignore[no-untyped-def]
-    return x.to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _as_float(x):  # type: ignore[no-untyped-def]
-    return x.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _like(x, value):  # type: ignore[no-untyped-def]
-    return tl.zeros_like(x) + value if isinstance(value, tl.constexpr) else tl.cast(value, x.dtype)
-
-
-_SUPPLIED = {"where": _where, "like": _like, "abs": _abs, "as_int": _as_int, "as_float": _as_float}
-rules = plain_rules.twin(plain_rules, triton.jit, tl.constexpr, **_SUPPLIED, tl=tl, Number=tl.tensor)
-column = plain_rules.twin(table, triton.jit, tl.constexpr, tl=tl)
-
-
-@triton.jit
-def _kernel(  # type: ignore[no-untyped-def]
-    rows, blocks, grads, numbers, results,
-    OP: tl.constexpr, REAL: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
-    MANY_LOC: tl.constexpr, MANY_L1: tl.constexpr, MANY_L2: tl.constexpr, MASKED: tl.constexpr, SPACING: tl.constexpr,
-):  # fmt: skip
-    """Loads and stores can be 128 bits wide only in a full block of tensors that are all aligned to that."""
+    The int64s are addresses: of the table; of each program's row and number in it; of the gradients' addresses; of a
+    value per program, or the sums of one pass over groups; and of a call's ``scale`` and ``skip``, or 0.
+    """
     program = tl.program_id(0)
-    index, start = tl.load(blocks + 3 * program), tl.load(blocks + 3 * program + 1)
-    whole = tl.load(blocks + 3 * program + 2) != 0
-    if OP != "VALUE":
-        whole = whole & (tl.load(grads + index) % ALIGNMENT == 0)
-    where = rows + column.COLUMNS * index, start, grads + index, numbers, results + program
-    if whole:
-        _block(*where, OP, REAL, WIDE, BLOCK, MANY_LOC, MANY_L1, MANY_L2, MASKED, SPACING, True)
-    else:
-        _block(*where, OP, REAL, WIDE, BLOCK, MANY_LOC, MANY_L1, MANY_L2, MASKED, SPACING, False)
+    index, number = tl.load(at(programs, tl.int32) + 2 * program), tl.load(at(programs, tl.int32) + 2 * program + 1)
+    grad = tl.load(at(grads, tl.int64) + index, grads != 0, other=0)
+    if ((grad != 0) | (grads == 0)) & (optional(skips, WIDE, 0) == 0):
+        row, sums = at(rows, tl.int64) + column.COLUMNS * index, at(results, WIDE)
+        factors = tl.full([], multiplier, WIDE), tl.full([], sign, WIDE) * optional(scales, WIDE, 1)
+        given = row, number.to(tl.int64), grad, sums + program, sums
+        if GROUPED:
+            cuda_groups.sweep(*given, *factors, noise, spacing, tensors, passes, OP, REAL, WIDE, INTERLEAVED)
+        else:
+            cuda_elements.sweep(*given, *factors, noise, spacing, tensors, passes, OP, REAL, WIDE)
 
 
-@triton.jit
-def _block(  # type: ignore[no-untyped-def]
-    row, start, grad_cell, numbers, result,
-    OP: tl.constexpr, REAL: tl.constexpr, WIDE: tl.constexpr, BLOCK: tl.constexpr,
-    MANY_LOC: tl.constexpr, MANY_L1: tl.constexpr, MANY_L2: tl.constexpr, MASKED: tl.constexpr, SPACING: tl.constexpr,
-    WHOLE: tl.constexpr,
-):  # fmt: skip
-    i = start * BLOCK + tl.arange(0, BLOCK)
-    live = tl.full([BLOCK], True, tl.int1) if WHOLE else i < tl.load(row + column.SIZE)
-    if OP != "VALUE":
-        grad_at = _pointer(grad_cell, REAL, WHOLE) + i
-        scale = tl.load(numbers + 1)
-        active = (tl.load(grad_cell) != 0) & (tl.load(numbers + 2) == 0)
-        live = live & active
-    w_at = _pointer(row + column.WEIGHT, REAL, WHOLE) + i
-    w = tl.load(w_at, live, other=0).to(WIDE)
-    loc = _operand(row + column.LOC, REAL, i, live, MANY_LOC, WHOLE).to(WIDE)
-    d = w - loc
-    l1 = tl.load(numbers) * _operand(row + column.L1, WIDE, i, live, MANY_L1, WHOLE)
-    l2 = tl.load(numbers) * _operand(row + column.L2, WIDE, i, live, MANY_L2, WHOLE)
-    if OP == "STEER" or OP == "SETTLE":
-        side_at, age_at = _pointer(row + column.SIDE, tl.int8, WHOLE) + i, _pointer(row + column.AGE, WIDE, False)
-        movable = (_operand(row + column.HELD, tl.int8, i, live, MASKED, WHOLE) == 0).to(WIDE)
-    if OP == "VALUE":
-        tl.store(result, tl.sum(tl.where(live, rules.value(d, l1, l2), 0)))
-    elif OP == "SLOPE":
-        tl.store(grad_at, rules.slope(d, l1, l2, scale), live)
-    elif OP == "SETTLE":
-        tl.store(w_at, rules.settle(w, d, loc, tl.load(side_at, live, other=0), movable * (l1 == 0)), live)
-        tl.store(age_at, rules.older(tl.load(age_at)), active & (start == 0))
-    else:
-        grad = rules.decay(tl.load(grad_at, live, other=0).to(WIDE), d, l2, scale)
-        if OP == "STEER":
-            pull_at = _pointer(row + column.PULL, WIDE, WHOLE) + i
-            kept, taken = rules.shares(tl.load(age_at), scale)
-            pull = rules.average(tl.load(pull_at, live, other=0), grad, kept, taken)
-            tl.store(pull_at, pull, live)
-            grad, side = rules.steer(grad, d, pull, l1, scale, movable)
-            tl.store(side_at, side, live)
-        if SPACING:
-            grad = rules.dithered(grad, (tl.load(numbers + 3) * SPACING).to(tl.int32), SPACING)
-        tl.store(grad_at, grad, live)
+class Kind(NamedTuple):
+    """All that a kernel is specialised on, besides its op."""
+
+    dtype: torch.dtype
+    grouped: bool
+    interleaved: bool
+
+    def constants(self, op: Op) -> dict[str, Any]:
+        real, wide = _TYPES[self.dtype], _TYPES[wide_dtype(self.dtype)]
+        return {"GROUPED": self.grouped, "INTERLEAVED": self.interleaved, "OP": op.name, "REAL": real, "WIDE": wide}
+
+    def compile(self, op: Op, architecture: int) -> Any:
+        signature = {each.name: "constexpr" if each.is_constexpr else each.annotation_type for each in _kernel.params}
+        warps = cuda_groups.WARPS[self.interleaved] if self.grouped else cuda_elements.WARPS
+        source = triton.compiler.ASTSource(_kernel, signature, self.constants(op))
+        return triton.compile(source, GPUTarget("cuda", architecture, table.WARP), {"num_warps": warps})
 
 
-@triton.jit
-def _pointer(cell, KIND: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
-    pointer = tl.load(cell).to(tl.pointer_type(KIND))
-    return tl.multiple_of(pointer, ALIGNMENT) if ALIGNED else pointer
+def kernels_for(w: Tensor, item: Operands) -> dict[Op, Any]:
+    """Return each kernel that a batch of such tensors may need. It raises if Triton cannot compile or load one."""
+    kind = Kind(w.dtype, item.dim is not None, table.variant(w, item, table.WARP)[-1])
+    ops = (Op.VALUE, Op.SLOPE, Op.DECAY)[: 2 if kind.grouped else 3] if item.memory is None else (Op.STEER, Op.SETTLE)
+    return _loaded(w.device, kind, ops) if w.is_cuda else dict.fromkeys(ops, _kernel)  # for Triton's interpreter
 
 
-@triton.jit
-def _operand(cell, KIND: tl.constexpr, i, live, MANY: tl.constexpr, WHOLE: tl.constexpr):  # type: ignore[no-untyped-def]
-    if MANY:
-        return tl.load(_pointer(cell, KIND, WHOLE) + i, live, other=0)
-    else:
-        return tl.load(_pointer(cell, KIND, False))
+@cache
+def _loaded(device: torch.device, kind: Kind, ops: tuple[Op, ...]) -> dict[Op, Any]:
+    major, minor = torch.cuda.get_device_capability(device)
+    with ThreadPoolExecutor() as pool, torch.cuda.device(device):
+        compiling = {op: pool.submit(kind.compile, op, 10 * major + minor) for op in ops}
+        triton.runtime.driver.active.get_current_device()  # At first use, Triton runs a C compiler meanwhile.
+        kernels = {op: each.result() for op, each in compiling.items()}
+        for kernel in kernels.values():
+            kernel[1, 1, 1]  # This loads it, and builds its launcher.
+    return kernels
 
 
-class TritonBatch(table.TableBatch):
+class TritonBatch(TableBatch):
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
-        super().__init__(weights, items)
-        operands = (table.LOC, table.L1, table.L2, table.HELD)
-        swept = [table.WEIGHT, table.PULL, table.SIDE, *compress(operands, self.variant)]
-        blocks = []  # a row, the number of a block in it, and whether that is full and aligned
-        for index, row in enumerate(self.rows):
-            aligned = all(row[cell] % ALIGNMENT.value == 0 for cell in swept)
-            full = row[table.SIZE] // BLOCK if aligned else 0
-            blocks += [(index, number, number < full) for number in range(triton.cdiv(row[table.SIZE], BLOCK))]
-        self._blocks = torch.tensor(blocks, dtype=torch.int64, device=self.device)
-        self._sent: dict[torch.dtype, tuple[list, Tensor]] = {}
-
-    def _send(self, values: list, dtype: torch.dtype) -> Tensor:
-        """Put numbers on the device, unless they are there from the last call. Pinned memory avoids a stall."""
-        if dtype not in self._sent or self._sent[dtype][0] != values:
-            host = torch.tensor(values, dtype=dtype, pin_memory=self.device.type == "cuda")
-            self._sent[dtype] = values, host.to(self.device, non_blocking=True)
-        return self._sent[dtype][1]
+        super().__init__(weights, items, table.WARP)
+        kind = Kind(self.dtype, self.grouped, self.variant[-1])
+        programs = (cuda_groups if kind.grouped else cuda_elements).programs
+        counts = np.array([programs(row, kind.interleaved) for row in self.rows])
+        rows = np.repeat(np.arange(len(counts)), counts)
+        numbers = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+        self._programs = torch.tensor(np.stack([rows, numbers], 1), dtype=torch.int32, device=self.device)
+        self._tables, self._grid = (self.table.data_ptr(), self._programs.data_ptr()), (len(rows), 1, 1)
+        self._tensors = sum(1 << cell for cell in compress((table.LOC, table.L1, table.L2, table.HELD), self.variant))
+        self._sent: tuple = None, None, None
+        kernels = kernels_for(weights[0], items[0]).items()
+        self._runners = {op: (kernel[self._grid], tuple(kind.constants(op).values())) for op, kernel in kernels}
 
     def gradients(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, early: Early) -> list[Tensor]:
-        grads = list(map(torch.empty_like, weights))
-        self._launch(Op.SLOPE, Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale))
-        return grads
+        return self.slopes(weights, multiplier, scale, None)
 
-    def _launch(self, op: Op, call: Call) -> float | Tensor:
-        spacing = 0 if call.dither is None else SPACING.get(self.dtype, 0)
-        scale, dither = call.scale if isinstance(call.scale, float) else 0.0, call.dither if spacing else 0.0
-        numbers = self._send([call.multiplier, scale, 0.0, dither], self.wide)
-        for position, value in ((1, call.scale), (2, call.skip)):
-            if isinstance(value, Tensor):
-                numbers = numbers.clone()
-                numbers[position].copy_(value.reshape(()))
-        grads = self._blocks if op == Op.VALUE else self._send(list(call.pointers), torch.int64)
-        results = numbers.new_empty(len(self._blocks)) if op == Op.VALUE else numbers
-        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            _kernel[(len(self._blocks),)](
-                *(self.table, self._blocks, grads, numbers, results),
-                *(op.name, _TYPES[self.dtype], _TYPES[self.wide], BLOCK, *self.variant[:4], spacing),
-            )
-        return results.sum() if op == Op.VALUE else 0.0
+    def _launch(self, op: Op, call: Call, passes: tuple[int, ...] = BOTH, sums: Tensor | None = None) -> Any:
+        stream = None
+        if (index := self.device.index) is not None:
+            if index != torch.cuda.current_device():
+                with torch.cuda.device(index):
+                    return self._launch(op, call, passes, sums)
+            stream = triton.runtime.driver.active.get_current_stream(index)
+        _, multiplier, _, pointers, scale, skip, dither = call
+        sign, scales = (scale, None) if isinstance(scale, float) else (1.0, scale.to(self.device, self.wide))
+        skips = None if skip is None else skip.to(self.device, self.wide)
+        spacing = 1 if dither is None else SPACING.get(self.dtype, 1)
+        is_total = op == VALUE and sums is None
+        results = torch.empty(self._grid[0], dtype=self.wide, device=self.device) if is_total else sums
+        tensors = self._send(pointers, stream) if pointers else None, results, scales, skips
+        runner, constants = self._runners[op]
+        runner(
+            *self._tables,
+            *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
+            *(float(multiplier), sign, int((dither or 0) * spacing), spacing, self._tensors),
+            sum(1 << each for each in passes),
+            *constants,
+            stream=stream,
+        )
+        return results.sum() if is_total and results is not None else 0.0
+
+    def _send(self, pointers: Sequence[int], stream: int | None) -> Tensor:
+        """Put addresses on the device, unless they are there from the last call. Pinned memory avoids a stall."""
+        last, last_stream, sent = self._sent
+        if pointers != last or stream != last_stream:
+            host = torch.tensor(pointers, dtype=torch.int64, device="cpu", pin_memory=stream is not None)
+            sent = host.to(self.device, non_blocking=True)
+            self._sent = pointers, stream, sent
+        return sent

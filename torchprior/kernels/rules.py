@@ -196,7 +196,7 @@ def group_factors(norm: Number, pull: Number, peak: Number, l1: Number, root: Nu
     nears the strength, so no solution of the group lasso is disturbed. ``root`` is the root of the group's size.
     """
     peak = where((norm > peak) & (norm < INF), norm, peak)
-    captured = (pull < l1) & (norm * l1 <= CAPTURE * peak * (l1 - pull))
+    captured = (pull < l1) & (norm * l1 <= peak * CAPTURE * (l1 - pull))
     back = where(norm > 0, 0, where(pull > l1, l1 / pull, 1))
     # The direction is stored in int8, with a root mean square of 32.
     code = where(captured, 0, root * (32 * movable / (l1 + TINY)))

@@ -14,22 +14,24 @@ from torchprior.kernels.batch import Batch, Call, Op, Operands, laid_out_like
 WEIGHT, SIZE, LOC, L1, L2, HELD, PULL, SIDE, AGE, PEAK, GROUPS, INNER, FIRST = range(13)
 COLUMNS = 13
 VALUE, SETTLE = Op.VALUE, Op.SETTLE  # An enum's members are slow to look up.
-SHORT = 128  # Groups whose stretches of memory are shorter than this count as interleaved.
+REDUCE, APPLY, BOTH = (0,), (1,), (0, 1)  # the passes over groups
+# Groups whose stretches of memory are shorter than this count as interleaved: for Numba, and for Triton.
+SHORT, WARP = 128, 32
 
 
-def variant(w: Tensor, item: Operands) -> tuple[bool, ...]:
+def variant(w: Tensor, item: Operands, short: int) -> tuple[bool, ...]:
     """Return what kernels are specialised on: which operands are tensors, and whether groups interleave."""
     groups, inner = _groups(w, item.dim)
-    interleaved = inner < SHORT and 0 < groups * inner < w.numel()
+    interleaved = inner < short and 0 < groups * inner < w.numel()
     return *(isinstance(value, Tensor) for value in (item.loc, item.l1, item.l2, item.held)), interleaved
 
 
 class TableBatch(Batch):
     """A batch whose kernel works on raw memory. It keeps alive the priors' tensors that its table addresses."""
 
-    def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
+    def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands], short: int) -> None:
         super().__init__(weights, items)
-        self.variant = variant(weights[0], items[0])
+        self.variant = variant(weights[0], items[0], short)
         self._numbers: list[Tensor] = []
         dtypes = {"loc": self.dtype, "l1": self.wide, "l2": self.wide, "held": torch.bool}
         columns = [self._addresses([getattr(item, name) for item in items], weights, dtypes[name]) for name in dtypes]
@@ -59,6 +61,24 @@ class TableBatch(Batch):
             self.mark_written(op, call)
         return result
 
+    def reduce(self, op: Op, call: Call) -> Tensor:
+        sums = torch.zeros(self.groups, 3, dtype=self.wide, device=self.device)
+        self._launch(op, call, REDUCE, sums)
+        return sums
+
+    def apply(self, op: Op, call: Call, sums: Tensor) -> None:
+        self._launch(op, call, APPLY, sums)
+        self.mark_written(op, call)
+
+    def slopes(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, sums: Tensor | None) -> list[Tensor]:
+        grads = self._new_gradients(weights)
+        call = Call(weights, multiplier, grads, list(map(Tensor.data_ptr, grads)), scale)
+        self._launch(Op.SLOPE, call, BOTH if sums is None else APPLY, sums)
+        return grads
+
+    def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(torch.empty_like, weights))
+
     def mark_written(self, op: Op, call: Call) -> None:
         written: Sequence = call.weights if op == SETTLE else call.grads
         if 0 in call.pointers:
@@ -66,7 +86,8 @@ class TableBatch(Batch):
         increment_version(written)
 
     @abstractmethod
-    def _launch(self, op: Op, call: Call) -> float | Tensor: ...
+    def _launch(self, op: Op, call: Call, passes: tuple[int, ...] = BOTH, sums: Tensor | None = None) -> float | Tensor:
+        """Run the kernel. One pass over groups writes or reads ``sums``."""
 
 
 def _groups(w: Tensor, dim: int | None) -> tuple[int, int]:

@@ -17,9 +17,10 @@ lint: $(READY)
 
 gpu: $(READY)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA device.')"
-	$(BIN)/pytest -q tests/kernels tests/loops/test_parameters.py
+	$(BIN)/pytest -q tests/kernels tests/loops/test_parameters.py tests/test_cuda.py
 	$(BIN)/python scripts/benchmarks/speed.py --device cuda
 	TORCHPRIOR_BACKEND=triton $(BIN)/python scripts/benchmarks/speed.py --device cuda
+	TORCHPRIOR_BACKEND=triton $(BIN)/python scripts/benchmarks/startup.py --device cuda
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

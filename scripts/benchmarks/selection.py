@@ -144,7 +144,7 @@ def print_table(results, names):
     """Real tables have no known support, so there a run counts as exact if it keeps no noise column."""
     print("\n| Problem | Method | Runs | Exact, % | False | Missed | Held-out loss | Seconds |\n" + "|---" * 8 + "|")
     for name in names:
-        title, of_plain = name, [r["s"] for r in results if (r["task"], r["method"]) == (name, "plain")]
+        title, of_plain = name, {r["seed"]: r["s"] for r in results if (r["task"], r["method"]) == (name, "plain")}
         for method in TITLES:
             if not (rows := [r for r in results if (r["task"], r["method"]) == (name, method)]):
                 continue
@@ -160,7 +160,8 @@ def print_table(results, names):
             ]
             cells += [f"{np.median(seconds):.2f}"]
             if method == "tuner" and of_plain:
-                cells[-1] += f" ({np.median(seconds) / np.median(of_plain):.1f} runs)"
+                ratios = [r["s"] / of_plain[r["seed"]] for r in rows if r["seed"] in of_plain]
+                cells[-1] += f" ({np.median(ratios):.1f} runs)"
             if warned := sum(r["warned"] for r in rows):
                 cells[0] += f", {warned} warned"
             print(f"| {title} | {TITLES[method]} | {len(rows)} | {' | '.join(cells)} |")
@@ -185,9 +186,9 @@ if __name__ == "__main__":
     jobs = [
         (args.data, name, method, seed)
         for name in args.tasks
-        for method in args.methods
-        for seed in range(runs_of(name, method, args.runs))
-        if (name, method, seed) not in done
+        for seed in range(runs_of(name, "tuner", args.runs))
+        for method in args.methods  # They take turns, so that drift in the machine hits all alike.
+        if seed < runs_of(name, method, args.runs) and (name, method, seed) not in done
     ]
     for result in mnist.in_parallel(run, jobs, args.workers):
         results.append(result)

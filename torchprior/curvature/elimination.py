@@ -13,8 +13,10 @@ class Path:
     """The best ``weights``, as groups of them are put at zero. Those in the group -1 stay."""
 
     def __init__(self, hessian: Tensor, gradient: Tensor, weights: Tensor, groups: np.ndarray) -> None:
+        plain = _plain_inverse(hessian)
+        step, whole = (solve(hessian, gradient), inverse(hessian)) if plain is None else (plain @ gradient, plain)
         # The steps are many and small, and cost less in NumPy.
-        self.weights, self._inverse = (weights - solve(hessian, gradient)).numpy(), inverse(hessian).numpy()
+        self.weights, self._inverse = (weights - step).numpy(), whole.numpy()
         self._groups, self._live = groups, groups >= 0
 
     def harms(self, count: int) -> np.ndarray:

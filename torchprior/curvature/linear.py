@@ -13,6 +13,7 @@ from torchprior.kernels.batch import widened
 
 ROWS = 128  # in one backward pass. Its work grows with their square.
 ALL = slice(None)
+TRUSTED = 1e-3  # A quadratic loss's expansion is exact, but rounding spoils it below this share of the present loss.
 
 
 class LinearModel:
@@ -77,6 +78,12 @@ class Expansion:
 
     def losses(self, columns: Tensor, moves: Tensor) -> Tensor:
         """Return the true loss after each row of ``moves``, or infinity where there is none."""
+        if self._whole is not None:
+            expanded = self.loss + (moves * (self.gradient[columns] + moves @ self.hessian(columns, columns) / 2)).sum(
+                1
+            )
+            if (expanded > TRUSTED * self.loss).all():
+                return expanded
         found, loss = [], self._objective.likelihood.loss
         for output, target, jacobian, share in self._pieces:
             outputs = _as_outputs(share, output.flatten() + moves @ jacobian[columns])

@@ -172,19 +172,15 @@ class Search:
         inverse = elimination.inverse(hessian)
         # A classifier's deviance flatters each weight as their number nears the bits that its labels still hold.
         flattery = 1 + len(columns) / max(at.loss / math.log(2), len(columns), 1) * self._likelihood.is_classifier
-        directions, moves = torch.zeros_like(inverse), inverse.new_zeros(int(fit.kept.sum()), len(columns))
-        traces = []
-        for group, move in zip(fit.kept.nonzero()[0], moves, strict=True):
-            own = groups == group
-            stiffness = torch.linalg.inv(inverse[own][:, own])
-            directions[own] = stiffness @ inverse[own]  # the group's columns, less what the others can stand in for
-            move -= at.weights[columns][own] @ directions[own]  # to the best weights without it, for a quadratic loss
-            traces.append(float(stiffness.trace()))
-        variances, losses = at.seen_variances(columns, directions), at.losses(columns, moves).tolist()
-        for group, move, trace, without in zip(fit.kept.nonzero()[0], moves, traces, losses, strict=True):
-            others = self._without(fit.kept, group)
-            excess = max(1, float(variances[groups == group].sum() / trace / at.dispersion))
-            expected = at.loss + float(move @ hessian @ move) / 2
+        members = (torch.from_numpy(fit.kept.nonzero()[0])[:, None] == groups).double()  # a row for each kept group
+        stiffness = torch.linalg.inv(inverse * (members.T @ members) + (groups < 0).diag())  # a block for each
+        directions = stiffness @ inverse  # each group's columns, less what the others can stand in for
+        moves = -(members * at.weights[columns]) @ directions  # to the best weights without it, for a quadratic loss
+        variances, traces = members @ at.seen_variances(columns, directions), members @ stiffness.diagonal()
+        excesses, rises = (variances / traces / at.dispersion).tolist(), (moves @ hessian * moves).sum(1) / 2
+        figures = zip(moves, excesses, at.losses(columns, moves).tolist(), (at.loss + rises).tolist(), strict=True)
+        for group, (move, excess, without, expected) in zip(fit.kept.nonzero()[0], figures, strict=True):
+            others, excess = self._without(fit.kept, group), max(1, excess)
             least = min(without, expected)
             if 2 * (least - at.loss) / at.dispersion > INDISPENSABLE * excess * self._prices[group]:
                 without = least  # It is beyond doubt, and a fit without it would be the slowest part of the search.

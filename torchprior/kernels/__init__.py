@@ -14,7 +14,7 @@ from torchprior.kernels.labelled import LabelledBatch
 from torchprior.kernels.table import SHORT, WARP, variant
 
 TORCH_OPS = "torch ops"
-LONGEST_SLICE = 1 << 16  # One Triton program works through a slice. Beyond this many elements, torch ops are faster.
+LONGEST_SLICE = 1 << 16  # One Triton program works through a slice, so a longer one would leave the GPU idle.
 
 
 def back_end(w: Tensor, item: Operands) -> str:

@@ -204,8 +204,8 @@ def test_building_it_leaves_the_prior_as_it_was():
     model, optimizer, priors, _ = build()
     twin = mlp()
     reference = attach(twin, LAPLACE, on=WEIGHTS)
-    assert priors.penalty() == reference.penalty()
     reference.bind(plain := ADAM(twin.parameters()))
+    assert priors.penalty() == reference.penalty()
     assert torch.equal(train(model, optimizer, batches(5)), train(twin, plain, batches(5)))
 
 

@@ -79,9 +79,8 @@ class Expansion:
     def losses(self, columns: Tensor, moves: Tensor) -> Tensor:
         """Return the true loss after each row of ``moves``, or infinity where there is none."""
         if self._whole is not None:
-            expanded = self.loss + (moves * (self.gradient[columns] + moves @ self.hessian(columns, columns) / 2)).sum(
-                1
-            )
+            mean_gradients = self.gradient[columns] + moves @ self.hessian(columns, columns) / 2  # along each move
+            expanded = self.loss + (moves * mean_gradients).sum(1)
             if (expanded > TRUSTED * self.loss).all():
                 return expanded
         found, loss = [], self._objective.likelihood.loss

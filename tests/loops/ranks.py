@@ -323,6 +323,28 @@ def probes_agree_across_ranks(_):
     assert histories[0] == histories[1] != []
 
 
+def a_classifier_s_bounds_agree_across_ranks(_):
+    """The labels are random, so a row that one rank held out and the other fitted would show."""
+    torch.manual_seed(0)
+    data = TensorDataset(torch.randn(200, 100), torch.randint(2, (200,)))
+    for loader in (DataLoader(data, 50, sampler=DistributedSampler(data)), DataLoader(data, 50, shuffle=True)):
+        model = DistributedDataParallel(nn.Sequential(nn.Linear(100, 30), nn.Tanh(), nn.Linear(30, 2)))
+        priors = attach(model, GaussianPrior(1), dataset_size=200)
+        tuner, optimizer = (
+            EvidenceTuner(priors, nn.CrossEntropyLoss(), loader, epochs=1),
+            torch.optim.Adam(model.parameters(), 0.02),
+        )
+        for x, y in list(loader) * 10:
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        tuner.step()
+        states = [None, None]
+        dist.all_gather_object(states, tuner.state_dict())
+        loss, guess = states[0]["names"][1]
+        assert states[0] == states[1] and loss > 0.9 * guess
+
+
 def evidence_from_a_sample_on_each_rank(_):
     torch.manual_seed(0)
     model, x = nn.Linear(400, 1, bias=False), torch.randn(1501, 400) * torch.arange(1, 401) ** -0.7
@@ -384,6 +406,7 @@ CASES |= {
         unused_parameters,
         tuners,
         probes_agree_across_ranks,
+        a_classifier_s_bounds_agree_across_ranks,
         evidence_from_a_sample_on_each_rank,
         refusals,
     )

@@ -425,6 +425,7 @@ def test_a_classifier_that_has_learned_its_labels_by_the_first_update_gets_a_hea
         tuned(model, F.cross_entropy, x[:200], y[:200], 200, 100, optimizer=partial(ADAM, lr=0.003))
         return F.cross_entropy(model.eval()(x[200:]), y[200:])
 
+    monkeypatch.setattr(survey, "FEW_LABELS", 0)  # As on more labels, which have no baseline to bound the loss.
     ahead = held_out()
     monkeypatch.setattr(mackay, "MOST_HEAD_START", 1)
     assert ahead < 0.9 * held_out()

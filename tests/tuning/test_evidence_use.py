@@ -238,9 +238,9 @@ def test_the_tuner_s_state_alone_brings_back_its_last_update():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"names": ("2.weight",)}, "Nothing was loaded"),
+        ({"names": (("2.weight",), ())}, "Nothing was loaded"),
         ({"kind": "Priors"}, "not the state of"),
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
         ({"format": 1}, "incomplete"),
     ],
 )

@@ -12,13 +12,14 @@ from torchprior.attachment import Priors, bears_any_strength
 from torchprior.core.state import check_format
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
+from torchprior.curvature.baseline import Baseline
 from torchprior.curvature.objective import Objective
 from torchprior.kernels.batch import widened
 from torchprior.priors.gaussian import GaussianPrior
 from torchprior.tuning import lifecycle, mackay
 from torchprior.tuning.survey import Survey, Tuned
 
-FORMAT = 2  # of the saved state
+FORMAT = 3  # of the saved state
 UPDATES = 8  # Each needs time in between for the weights to follow.
 FIRST, LAST = 0.1, 0.8  # The updates are spread between these shares of the epochs, which leaves time to settle.
 COST = 0.5  # of all measurements together, as a share of the training's
@@ -154,7 +155,8 @@ class EvidenceTuner:
         """Return the tuner's progress, as plain data. Save the priors' state beside it."""
         # torch.distributed.checkpoint would take a list of dicts apart, and a fresh tuner's has no keys to fill.
         history = tuple(copy.deepcopy(self.history))
-        names = tuple(self._tuned)
+        # It would also refuse an older checkpoint for lack of a key, so the baseline shares one with the names.
+        names = tuple(self._tuned), tuple(self._survey.baseline or ())
         return {"kind": "EvidenceTuner", "format": FORMAT, "epoch": self._epoch, "names": names, "history": history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -162,9 +164,11 @@ class EvidenceTuner:
         check_format(state, "EvidenceTuner", FORMAT, ("epoch", "history"))
         is_old = state["format"] == 1
         check_format(state, "EvidenceTuner", FORMAT, ("strength", "mse_noise") if is_old else ("names",))
-        if (names := list(state["strength" if is_old else "names"])) != list(self._tuned):
+        saved = state["strength" if is_old else "names"]
+        names, baseline = saved if state["format"] >= 3 else (saved, ())
+        if list(names) != list(self._tuned):
             raise ValueError(
-                f"This state tunes the priors on {names}, and this tuner those on {list(self._tuned)}. "
+                f"This state tunes the priors on {list(names)}, and this tuner those on {list(self._tuned)}. "
                 "Nothing was loaded. Attach the priors as in the saved run."
             )
         history = copy.deepcopy(list(state["history"]))
@@ -172,6 +176,7 @@ class EvidenceTuner:
             self._terms.revise_mse_noise(reached["mse_noise"])
             for name in names:
                 self._set(name, reached["strength"][name])
+        self._survey.baseline = Baseline(*baseline) if baseline else None
         self._epoch, self.history = state["epoch"], history
 
 

@@ -1,6 +1,7 @@
 """The rule that takes a measurement to new strengths. It works on plain numbers, in the units of the mean loss."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ class Measurement(NamedTuple):
     gamma_at: Callable[[float], float]  # the same, if all strengths were that many times as large
     stiffest: float  # the loss's largest curvature
     loss: float
+    least_loss: float  # Below this a classifier is memorising, and above the next it fails to fit.
+    most_loss: float
     unfitted: float  # the squared error of outputs that are all 0, for a network; otherwise infinity
     observations: float
     weights: int
@@ -94,15 +97,18 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
     if found.overconfidence is None:
         return depth
     gamma = sum(prior.gamma for prior in found.priors)
+    shortfall, room = (bound / max(found.loss, sys.float_info.min) for bound in (found.least_loss, found.most_loss))
     if is_first or not gamma > 0:
         head_start = min(math.sqrt(max(found.overconfidence / BY_HEART, 1)), MOST_HEAD_START)
-        return FIRST_FACTOR * head_start * depth if found.is_classifier else depth
+        return max(FIRST_FACTOR * head_start * depth, min(shortfall, MOST_HEAD_START)) if found.is_classifier else depth
     present = sum(prior.strength * prior.square for prior in found.priors) / unit / gamma
     pessimism = PESSIMISM
     if found.is_classifier and not found.is_linear:
         pessimism = ONE_RIVAL + EACH_DOUBLING * math.log2(found.rivals)
     step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(RISE)))
-    return max(present * step, LEAST_FACTOR if found.is_classifier else depth)
+    calibrated = max(present * step, LEAST_FACTOR if found.is_classifier else depth)
+    # A small training loss is about proportional to the strength, so these steps take it to its bounds.
+    return max(min(calibrated, present * room), present * min(shortfall, CHANGE))
 
 
 def _least_change(found: Measurement, is_first: bool) -> float:

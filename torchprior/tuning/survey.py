@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.curvature import calibration, ranks, running_statistics, scaling, spectrum
+from torchprior.curvature import baseline, calibration, familiarity, ranks, running_statistics, scaling, spectrum
+from torchprior.curvature.inspection import signs_like
 from torchprior.curvature.objective import Objective, Reading
 from torchprior.curvature.products import Curvature, Graph, flat
 from torchprior.kernels.batch import widened
@@ -25,6 +26,8 @@ JITTER_PRODUCTS = 8  # An optimizer's jitter sits in the stiffest directions, wh
 MOST_JITTER = 0.9  # of the loss; the estimate rests on a linear model, which must not explain all of it away
 HELD = 1e30  # the curvature that stands for a weight that cannot move
 MOST_LOAD = 0.8  # up to which a squared error is calibrated. At 0.9 some normalised networks lose their fit.
+FEW_LABELS = 2048  # A baseline from a few hundred says too little about more than this.
+NEAR = 2  # times the least loss, from where it starts to bear on the strength
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,27 @@ class Tuned:
 
 
 class Survey:
-    """Each measurement costs about as much as ``epochs`` of training."""
+    """Each measurement costs about as much as ``epochs`` of training.
+
+    Attributes:
+        baseline: For a network that classifies few examples, as it was when the survey was built; otherwise None.
+    """
 
     def __init__(self, terms: Terms, objective: Objective, epochs: float) -> None:
         self._terms, self._objective, self._budget = terms, objective, objective.plan(epochs)
+        self.baseline = self._measure_baseline()
+
+    def _measure_baseline(self) -> baseline.Baseline | None:
+        objective, rows = self._objective, self._budget.examples
+        if not objective.likelihood.is_classifier or objective.observations > FEW_LABELS:
+            return None
+        if objective.totals(objective.chunk is None)[0]:  # Rows that depend on each other cannot be held out.
+            return None
+        with objective.inspecting(0), running_statistics.refreshed(objective, rows):
+            reading = objective.read(rows)
+            directions = {param: signs_like(param.detach()) for param in objective.params}
+            is_linear = scaling.is_linear(objective, reading.first_batch, directions)
+            return None if is_linear else baseline.measure(objective, reading)
 
     def measure(self, priors: Sequence[Tuned], seed: int) -> Measurement:
         objective, likelihood = self._objective, self._objective.likelihood
@@ -70,6 +90,7 @@ class Survey:
             is_off_centre = not (likelihood.is_classifier or is_linear) and calibration.is_off_centre(curvature)
             if likelihood.is_classifier or not (is_linear or is_saturated or is_off_centre):
                 overconfidence = calibration.overconfidence(curvature, proper, gamma, is_linear=is_linear)
+            least_loss, most_loss = (0.0, math.inf) if is_linear else self._bounds(loss)
         fits = [
             self._fit(Tuned(list(terms), prior.index), gammas[terms], terms[0] in scale_free)
             for prior, terms in zip(priors, judged, strict=True)
@@ -80,6 +101,8 @@ class Survey:
             gamma_at=found.gamma_at,
             stiffest=found.stiffest,
             loss=loss,
+            least_loss=least_loss,
+            most_loss=most_loss,
             unfitted=unfitted,
             observations=objective.observations,
             weights=len(ridge),
@@ -90,6 +113,14 @@ class Survey:
             overconfidence=overconfidence,
             rivals=max(rank / max(reading.share * objective.observations, 1), 1),
         )
+
+    def _bounds(self, loss: float) -> tuple[float, float]:
+        """Return the least and the most that the training loss should be."""
+        if self.baseline is None or self._objective.chunk is None:
+            return 0.0, math.inf
+        least = self.baseline.least_loss
+        is_memorising = loss < NEAR * least and familiarity.knows_its_rows(self._objective)
+        return least if is_memorising else 0.0, self.baseline.most_loss
 
     def _read_scaling(self, priors: Sequence[Tuned], reading: Reading) -> tuple[set[Term], bool]:
         """Return the scale-free terms, and whether the model is linear in the tuned weights.

@@ -83,10 +83,11 @@ def test_a_lookup_table_knows_its_rows_and_a_rule_does_not():
     assert knows(Lookup(x), x) and not knows(Lookup(torch.randn(300, 8)), x) and not knows(nn.Linear(8, 2), x)
 
 
-def test_a_model_may_refuse_mixed_rows():
+@pytest.mark.parametrize("error", [ValueError, AssertionError])
+def test_a_model_may_refuse_mixed_rows(error):
     def one_hot_only(model, batch):
         if (batch[0].sum(1) != 1).any():
-            raise ValueError("not one-hot")
+            raise error("not one-hot")
         return model(batch[0]), batch[1]
 
     x = F.one_hot(torch.randint(8, (300,))).float()

@@ -98,8 +98,9 @@ def test_kernels_bump_the_version_of_what_they_write():
     assert model[0]._version > before[0] and model[0].grad._version > before[1] + 1
 
 
-def test_gradient_memory_is_reused_only_once_it_is_free():
-    model = nn.ParameterList([torch.randn(1100, 1000).T])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradient_memory_is_reused_only_once_it_is_free(dtype):
+    model = nn.ParameterList([torch.randn(1100, 1000, dtype=dtype).T])
     priors = attach(model, GaussianPrior(strength=1))
 
     def gradient(factor):

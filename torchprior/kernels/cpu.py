@@ -57,14 +57,15 @@ class NumbaBatch(TableBatch):
 
     def _new_gradients(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """Reuse the last call's memory where it has been let go: fresh pages cost more than the kernel does."""
-        if self._size < LARGE or self.dtype == torch.bfloat16:  # NumPy has no bfloat16.
+        if self._size < LARGE:
             return super()._new_gradients(weights)
-        grads = []
+        grads, stored = [], torch.int16 if self.dtype == torch.bfloat16 else self.dtype  # NumPy has no bfloat16.
         for row, w in enumerate(weights):
             last = self._lent.pop(row, None)
-            memory = last[0] if last and last[1]() is None else torch.empty_like(w).numpy()
+            memory = last[0] if last and last[1]() is None else torch.empty_like(w, dtype=stored).numpy()
             loan = memory.view()  # It lives as long as any tensor that shares the memory.
-            grads.append(torch.from_numpy(loan))
+            grad = torch.from_numpy(loan)
+            grads.append(grad if stored == self.dtype else grad.view(self.dtype).data)
             self._lent[row] = memory, weakref.ref(loan)
         return grads
 

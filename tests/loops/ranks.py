@@ -330,10 +330,8 @@ def a_classifier_s_bounds_agree_across_ranks(_):
     for loader in (DataLoader(data, 50, sampler=DistributedSampler(data)), DataLoader(data, 50, shuffle=True)):
         model = DistributedDataParallel(nn.Sequential(nn.Linear(100, 30), nn.Tanh(), nn.Linear(30, 2)))
         priors = attach(model, GaussianPrior(1), dataset_size=200)
-        tuner, optimizer = (
-            EvidenceTuner(priors, nn.CrossEntropyLoss(), loader, epochs=1),
-            torch.optim.Adam(model.parameters(), 0.02),
-        )
+        tuner = EvidenceTuner(priors, nn.CrossEntropyLoss(), loader, epochs=1)
+        optimizer = torch.optim.Adam(model.parameters(), 0.02)
         for x, y in list(loader) * 10:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()

@@ -362,6 +362,24 @@ def test_calibration_tightens_a_layer_normalised_regression(monkeypatch):
     assert calibrated < 0.8 * held_out()
 
 
+def test_a_regression_is_tightened_warily_once_its_training_loss_climbs(monkeypatch):
+    """Whether a run overshoots is down to chance, so this takes the mean of several."""
+
+    def held_out(seed):
+        torch.manual_seed(seed)
+        x = torch.randn(2400, 50)
+        y = 0.6 * x[:, :1] * x[:, 1:2] + x[:, 2:3].abs() + 0.4 * x[:, 3:4] + 0.5 * torch.randn(2400, 1)
+        y = (y - y.mean()) / y.std()
+        hidden = [layer for width in (50, 24) for layer in (nn.Linear(width, 24), nn.LayerNorm(24), nn.GELU())]
+        model = nn.Sequential(*hidden, nn.Linear(24, 1))
+        tuned(model, F.mse_loss, x[:400], y[:400], 250, optimizer=partial(ADAM, lr=0.01))
+        return F.mse_loss(model(x[400:]), y[400:]).item()
+
+    wary = sum(map(held_out, range(6)))
+    monkeypatch.setattr(mackay, "WARY_RISE", mackay.RISE)
+    assert wary < 0.97 * sum(map(held_out, range(6)))
+
+
 def noisy_values():
     x = torch.randn(2400, 20)
     y = x[:, :1].sin() + 0.5 * x[:, 1:2] + 0.8 * torch.randn(2400, 1)

@@ -218,6 +218,14 @@ def test_resuming_is_bit_for_bit_in_any_order(epoch, tmp_path):
     assert all(run.go_on(20 - epoch) == end for run in resumed)
 
 
+def test_the_history_has_the_training_loss():
+    model = nn.Linear(6, 3)
+    x, y = torch.randn(200, 6), torch.randint(3, (200,))
+    tuner = EvidenceTuner(attach(model, GaussianPrior(1), dataset_size=200), F.cross_entropy, [(x, y)], epochs=1)
+    tuner.step()
+    assert tuner.history[0]["loss"] == pytest.approx(F.cross_entropy(model(x), y).item(), rel=1e-5)
+
+
 def test_a_pickled_tuner_goes_on():
     _, priors, data = small()
     tuner = EvidenceTuner(priors, F.mse_loss, [data.tensors], epochs=1)

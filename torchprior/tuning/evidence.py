@@ -42,8 +42,8 @@ class EvidenceTuner:
         forward: ``forward(model, batch) -> (output, target)``, for batches other than ``(input, target)``.
 
     Attributes:
-        history: A dict per update: ``epoch``, ``effective_parameters``, ``mse_noise``, and ``scale`` and
-            ``strength`` under the name of each prior's first parameter.
+        history: A dict per update: ``epoch``, the training ``loss``, ``effective_parameters``, ``mse_noise``, and
+            ``scale`` and ``strength`` under the name of each prior's first parameter.
 
     Example:
         >>> import torch
@@ -137,13 +137,17 @@ class EvidenceTuner:
             assert terms.dataset_size is not None
             terms.revise_mse_noise(math.sqrt(mackay.noise_variance(found) * terms.dataset_size / found.observations))
         is_first, is_stable = not self.history, bears_any_strength(self._priors)
-        new = mackay.strengths(found, self._unit, is_first=is_first, has_noise=self._has_noise, is_stable=is_stable)
+        last_loss = math.inf if is_first else self.history[-1].get("loss", math.inf)  # Older states have none.
+        new = mackay.strengths(
+            found, self._unit, last_loss=last_loss, is_first=is_first, has_noise=self._has_noise, is_stable=is_stable
+        )
         for name, strength in zip(live, new, strict=True):
             self._set(name, strength)
         strengths = {name: prior.strength for name, prior in self._tuned.items()}
         self.history.append(
             {
                 "epoch": self._epoch + 1,
+                "loss": found.loss,
                 "effective_parameters": found.gamma,
                 "mse_noise": terms.mse_noise,
                 "scale": {name: math.sqrt(self._unit / strength) for name, strength in strengths.items()},

@@ -19,6 +19,7 @@ FIRST_FACTOR, LEAST_FACTOR = 0.5, 0.1  # A classifier's starts low, since too st
 BY_HEART, MOST_HEAD_START = 3.0, 30.0
 RESPONSE = 1.5  # the change in the strength's logarithm that undoes a unit of overconfidence
 RISE = 3.0  # the most by which one update raises it; at 5, SGD overshoots to a dead network
+WARY_RISE = 1.5  # That, for a regression whose training loss has begun to climb. Its weights may be about to collapse.
 PESSIMISM = 0.3  # the overconfidence that the estimate shows when held-out loss is at its lowest
 # In a network that classifies, it lets a left-out example slip toward any rival class, and errs more if there are many.
 ONE_RIVAL, EACH_DOUBLING = 0.13, 0.35
@@ -63,16 +64,18 @@ def noise_variance(found: Measurement) -> float:
     return min(found.loss / max(1 - found.gamma / found.observations, FEWEST_RESIDUALS), MOST_NOISE * found.unfitted)
 
 
-def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: bool, is_stable: bool) -> list[float]:
+def strengths(
+    found: Measurement, unit: float, *, last_loss: float, is_first: bool, has_noise: bool, is_stable: bool
+) -> list[float]:
     """Return each prior's new strength. ``unit`` is the strength that a precision of 1 amounts to.
 
-    ``is_stable`` says that no strength can make the optimizer diverge. Otherwise it is trusted only with as much
-    curvature again as the data already give it.
+    ``last_loss`` is from the update before. ``is_stable`` says that no strength can make the optimizer diverge.
+    Otherwise it is trusted only with as much curvature again as the data already give it.
     """
     ceiling = found.stiffest * (OUTWEIGHING if is_stable else 1)
     can_interpolate = has_noise or not (found.is_linear or found.is_classifier)
     least = _least_change(found, is_first) if can_interpolate else 0
-    correction = _correction(found, unit, is_first)
+    correction = _correction(found, unit, is_first, last_loss)
     bound = FIRST_CHANGE if is_first else CHANGE
 
     def moved(prior: PriorFit) -> float:
@@ -86,7 +89,7 @@ def strengths(found: Measurement, unit: float, *, is_first: bool, has_noise: boo
     return [moved(prior) for prior in found.priors]
 
 
-def _correction(found: Measurement, unit: float, is_first: bool) -> float:
+def _correction(found: Measurement, unit: float, is_first: bool, last_loss: float) -> float:
     """Return a factor for what MacKay's update leaves out: that the curvature itself moves with the strength.
 
     Under a weaker prior a network's layers grow and give more curvature, so the evidence wants it tighter. But a
@@ -105,7 +108,8 @@ def _correction(found: Measurement, unit: float, is_first: bool) -> float:
     pessimism = PESSIMISM
     if found.is_classifier and not found.is_linear:
         pessimism = ONE_RIVAL + EACH_DOUBLING * math.log2(found.rivals)
-    step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(RISE)))
+    rise = WARY_RISE if found.loss > last_loss and not found.is_classifier else RISE
+    step = math.exp(min(RESPONSE * (found.overconfidence - pessimism), math.log(rise)))
     calibrated = max(present * step, LEAST_FACTOR if found.is_classifier else depth)
     # A small training loss is about proportional to the strength, so these steps take it to its bounds.
     return max(min(calibrated, present * room), present * min(shortfall, CHANGE))

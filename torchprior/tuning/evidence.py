@@ -43,7 +43,8 @@ class EvidenceTuner:
 
     Attributes:
         history: A dict per update: ``epoch``, the training ``loss``, ``effective_parameters``, ``mse_noise``, and
-            ``scale`` and ``strength`` under the name of each prior's first parameter.
+            ``scale`` and ``strength`` under the name of each prior's first parameter. A squared error's ``loss``
+            may leave out the part that is due to the optimizer's last jumps.
 
     Example:
         >>> import torch

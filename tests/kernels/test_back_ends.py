@@ -8,7 +8,7 @@ import torchprior
 from tests.problems import Idle, flat
 from torchprior import ElasticNetPrior, GaussianPrior, GroupLaplacePrior, LaplacePrior
 from torchprior.attachment import terms_of
-from torchprior.kernels import pieces
+from torchprior.kernels import many, pieces
 
 CUDA = torch.cuda.is_available()
 BACK_ENDS = {
@@ -133,7 +133,7 @@ def use_an_accelerators_ops(monkeypatch):
     def norms(tensors, power, dtype):  # A GPU sums in a tree, and does not lose digits as a CPU's norms do.
         return [tensor.double().norm(power).to(dtype) for tensor in tensors]
 
-    monkeypatch.setattr(pieces, "on_cpu", lambda _: False)
+    monkeypatch.setattr(many, "on_cpu", lambda _: False)
     monkeypatch.setattr(torch, "_foreach_norm", norms)
 
 
@@ -193,7 +193,7 @@ def test_a_skipped_step_changes_no_weight_and_no_state(monkeypatch, back_end, pr
     if back_end == "triton":
         pytest.importorskip("triton")
     monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
-    monkeypatch.setattr(pieces, "on_cpu", lambda _: False)
+    monkeypatch.setattr(many, "on_cpu", lambda _: False)
     model = odd_model(torch.float32, device)[:6]
     optimizer, priors = Idle(model.parameters(), {}), torchprior.attach(model, PRIORS[prior](model))
     priors.bind(optimizer)

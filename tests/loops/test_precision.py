@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.loops.plain import ADAM, SGD, STEPS, plain, set_up
 from tests.problems import Idle, assert_same_weights, batches, flat, mlp, train, weights
 from torchprior import GaussianPrior, LaplacePrior, attach
+from torchprior.kernels import many
 
 
 @pytest.mark.parametrize("make", [ADAM, SGD])
@@ -52,6 +53,7 @@ class NoReads(TorchDispatchMode):
 
 def test_the_path_that_gpus_take_never_reads_a_value(monkeypatch, prior):
     monkeypatch.setenv("TORCHPRIOR_BACKEND", "eager")
+    monkeypatch.setattr(many, "on_cpu", lambda _: False)
     model, optimizer, priors = set_up(prior, "penalty", partial(Idle, defaults={}))
     optimizer.grad_scale, optimizer.found_inf = torch.tensor(8.0), torch.tensor(0.0)
     with NoReads():

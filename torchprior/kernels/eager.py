@@ -1,6 +1,6 @@
 """The back end of torch ops, for every device and dtype. It runs the rules over lists of tensors, mostly in place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torchprior.kernels import many, pieces
 from torchprior.kernels import rules as plain_rules
 from torchprior.kernels.batch import SPACING, Batch, Call, Early, Op, Operands, laid_out_like, narrowed
 from torchprior.kernels.many import Many, widened
+from torchprior.kernels.pieces import Pieces
 
 _PRIMITIVES = (
     "times",
@@ -27,46 +28,33 @@ _PRIMITIVES = (
 )
 rules = plain_rules.twin(plain_rules, lambda f: f, lambda c: c, torch=torch, **{n: vars(many)[n] for n in _PRIMITIVES})
 
+VALUE, STEER, SETTLE = Op.VALUE, Op.STEER, Op.SETTLE  # An enum's members are slow to look up.
 PATTERNS = 8  # Rounds are kept for this many sets of tensors that have a gradient.
 
 
 class Round:
     """Pieces that go through the rules together, with their share of the priors' own tensors."""
 
-    def __init__(self, parts: list, constants: list) -> None:
-        self.parts = parts
-        self.joined = [index for index, part in enumerate(parts) if isinstance(part, pieces.Joined)]
-        self.slabs = [index for index, part in enumerate(parts) if isinstance(part, pieces.Slab)]
-        self.own = [
-            self.take(c) if isinstance(c, list) else self.spread(c) if isinstance(c, Tensor) else c for c in constants
-        ]
+    def __init__(self, batch: "EagerBatch", parts: Pieces) -> None:
+        self.of, self._parts = parts.of, parts
+        self.own = [parts.of(c).read() if isinstance(c, list) else self.spread(c) for c in batch.constants]
+        if batch.sparse:
+            self.pull, self.side = parts.of(batch.pulls), parts.of(batch.sides)
 
-    def take(self, tensors: Sequence[Any]) -> Many:
-        return Many([part.take(tensors) for part in self.parts])
-
-    def spread(self, values: Tensor) -> Many:
-        return Many([part.spread(values) for part in self.parts])
-
-    def put(self, tensors: Sequence[Any], value: Many, taken: Many | None = None) -> None:
-        """Write ``value`` to ``tensors``. If it is what was ``taken`` from them, only copies need writing."""
-        for indices in (self.joined, () if value is taken else self.slabs):
-            if indices:
-                pairs = [self.parts[index].targets(tensors, value.all[index]) for index in indices]
-                torch._foreach_copy_([t for pair in pairs for t in pair[0]], [t for pair in pairs for t in pair[1]])
-
-    def put_gradients(self, call: Call, value: Many, taken: Many) -> None:
-        if value is not taken and call.dither is not None:
-            value = Many(narrowed(tensor, taken.all[0].dtype, call.dither) for tensor in value.all)
-        self.put(call.grads, value, taken)
+    def spread(self, values: float | Tensor) -> Any:
+        """Given one value for all the batch's tensors, or one for each, return what broadcasts to these pieces."""
+        return self._parts.spread(values) if isinstance(values, Tensor) else values
 
 
 class EagerBatch(Batch):
+    round_type: type[Round] = Round
+
     def __init__(self, weights: Sequence[Tensor], items: Sequence[Operands]) -> None:
         super().__init__(weights, items)
-        self._rounds: dict[tuple[int, ...], list[Round]] = {}
-        self.whole_rounds: list[Round] = []
+        self._rounds: dict[tuple[int, ...], list] = {}
+        self.whole_rounds: list = []
         self._everything = tuple(range(len(items)))
-        self._constants = self._prepared(weights)
+        self.constants = self._prepared(weights)
         if self.sparse:
             self.pulls, self.sides, self.ages, self.peaks = zip(*(item.memory or () for item in items), strict=True)
 
@@ -88,21 +76,26 @@ class EagerBatch(Batch):
 
     def slopes(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, sums: Tensor | None) -> list[Tensor]:
         if not self.whole_rounds:
-            self.whole_rounds = [Round(parts, self._constants) for parts in pieces.whole_rounds(weights)]
-        found = self._slopes(weights, multiplier * scale.to(self.device, self.wide), sums)
-        return [tensor for slopes in found for tensor in slopes.all]
+            self.whole_rounds = [self.round_type(self, parts) for parts in pieces.whole_rounds(weights)]
+        factor = multiplier * self._here(scale)
+        return [tensor for each in self.whole_rounds for tensor in self._slopes(each, weights, factor, sums).all]
 
-    def _slopes(self, weights: Sequence[Tensor], scale: Tensor, sums: Tensor | None) -> Iterator[Many]:
-        for each in self.whole_rounds:
-            loc, l1, l2, _ = each.own
-            d = each.take(weights) - loc
-            yield rules.slope(d, l1, l2, scale) or Many(map(torch.zeros_like, d.all))  # No strength gives a plain 0.
+    def _slopes(self, each: Any, weights: Sequence[Tensor], scale: float | Tensor, sums: Tensor | None) -> Many:
+        loc, l1, l2, _ = each.own
+        d = each.of(weights) - loc
+        return rules.slope(d, l1, l2, scale) or Many(list(map(torch.zeros_like, d.all)))  # No strength gives a plain 0.
 
-    @torch.no_grad()
+    def _here(self, number: Tensor) -> float | Tensor:
+        """Return a 0-dim tensor on this device, or as a float where reading it costs nothing."""
+        if many.on_cpu(number) and self.device.type == "cpu":
+            return number.item()
+        return number.to(self.device, self.wide)
+
     def run(self, op: Op, call: Call) -> float | Tensor:
-        call, rows = self._begin(call)
-        result = self._run(op, call, self._rounds[rows])
-        self._end(op, call, rows)
+        with torch.no_grad():
+            call, rows = self._begin(call)
+            result = self._run(op, call, self._rounds[rows])
+            self._end(op, call, rows)
         return result
 
     def _begin(self, call: Call) -> tuple[Call, tuple[int, ...]]:
@@ -114,7 +107,7 @@ class EagerBatch(Batch):
             if len(self._rounds) >= PATTERNS:
                 self._rounds.clear()
             packs = pieces.rounds(call.weights, rows, [item.dim for item in self.items])
-            self._rounds[rows] = [Round(parts, self._constants) for parts in packs]
+            self._rounds[rows] = [self.round_type(self, parts) for parts in packs]
         if isinstance(call.scale, Tensor):
             call = call._replace(scale=call.scale.to(self.device, self.wide))
         if call.skip is not None:
@@ -122,40 +115,60 @@ class EagerBatch(Batch):
         return call, rows
 
     def _end(self, op: Op, call: Call, rows: tuple[int, ...]) -> None:
-        if op == Op.SETTLE and rows:
-            ages = [self.ages[row] for row in rows]
-            new = rules.older(old := torch.stack(ages))
+        if op != SETTLE or not rows:
+            return
+        ages = [self.ages[row] for row in rows]
+        new = rules.older(old := _stacked(ages, call))
+        if isinstance(old, Tensor):
             torch._foreach_copy_(ages, (new if call.skip is None else old.where(call.skip, new)).unbind())
+        elif new != old:
+            torch._foreach_copy_(ages, [ages[0].fill_(new)] * len(ages))
 
-    def shares(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Return each tensor's two factors for ``rules.average``."""
-        kept, taken = rules.shares(torch.stack(self.ages), call.scale)
+    def shares(self, call: Call) -> tuple[Any, Any]:
+        """Return the two factors for ``rules.average``: of all tensors, or of each."""
+        kept, taken = rules.shares(_stacked(self.ages, call), call.scale)
         return (kept, taken) if call.skip is None else (kept.masked_fill(call.skip, 1), taken.masked_fill(call.skip, 0))
 
-    def _run(self, op: Op, call: Call, rounds: list[Round]) -> float | Tensor:
-        if op == Op.STEER:
+    def _run(self, op: Op, call: Call, rounds: list) -> float | Tensor:
+        if op == STEER:
             kept, taken = self.shares(call)
-        total: Any = 0.0
-        for each in rounds:
+        values: list[Tensor] = []
+        for each in reversed(rounds) if op == SETTLE else rounds:  # The step has left its last tensors in the cache.
             loc, l1, l2, movable = each.own
-            l1, l2 = (value if call.multiplier == 1 else value * call.multiplier for value in (l1, l2))
-            w = each.take(call.weights)
+            if call.multiplier != 1:
+                l1, l2 = l1 * call.multiplier, l2 * call.multiplier
+            w = (weights := each.of(call.weights)).read()
             d = w - loc
-            if op == Op.VALUE:
-                total += rules.value(d, l1, l2)
-            elif op == Op.SETTLE:
-                each.put(call.weights, rules.settle(w, d, loc, each.take(self.sides), _free(l1, movable, call, w)), w)
+            if op == VALUE:
+                values += rules.value(d, l1, l2)
+            elif op == SETTLE:
+                weights.write(rules.settle(w, d, loc, each.side.read(), _free(l1, movable, call, w)))
             else:
-                given = each.take(call.grads)
+                grad = (grads := each.of(call.grads)).read()
                 dithers = call.dither is not None and self.dtype in SPACING
-                grad = rules.decay(widened(given) if self.sparse or dithers else given, d, l2, call.scale)
-                if op == Op.STEER:
-                    pull = rules.average(each.take(self.pulls), grad, each.spread(kept), each.spread(taken))
+                grad = rules.decay(widened(grad) if self.sparse or dithers else grad, d, l2, call.scale)
+                if op == STEER:
+                    each.pull.write(
+                        pull := rules.average(each.pull.read(), grad, each.spread(kept), each.spread(taken))
+                    )
                     grad, side = rules.steer(grad, d, pull, l1, call.scale, movable)
-                    each.put(self.pulls, pull, pull)
-                    each.put(self.sides, side)
-                each.put_gradients(call, grad, given)
-        return total
+                    each.side.write(side)
+                grads.write(self.rounded(grad, call))
+        return many.total(values, 1)
+
+    def rounded(self, grad: Many, call: Call) -> Many:
+        """Round widened gradients with the call's dither. Without one, writing them back rounds to the nearest."""
+        if call.dither is None or self.dtype not in SPACING:
+            return grad
+        return Many([narrowed(tensor, self.dtype, call.dither) for tensor in grad.all])
+
+
+def _stacked(ages: Sequence[Tensor], call: Call) -> float | Tensor:
+    """Return the ages as a vector, or as one float where they are equal and reading them costs nothing."""
+    is_plain = many.on_cpu(ages[0]) and call.skip is None and not isinstance(call.scale, Tensor)
+    if is_plain and len(set(map(Tensor.tolist, ages))) == 1:
+        return ages[0].item()
+    return torch.stack(list(ages))
 
 
 def _free(l1: Any, movable: Any, call: Call, w: Many) -> Any:

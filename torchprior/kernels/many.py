@@ -3,14 +3,18 @@
 An operand is a ``Many``, a float, or a 0-dim tensor. A float of 0 or 1 costs no pass over memory.
 """
 
-from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchprior.kernels import pieces
 from torchprior.kernels.batch import wide_dtype
+
+
+def on_cpu(tensor: Tensor) -> bool:
+    """All that torch ops do differently on a CPU goes through here, so that tests can run the other way too."""
+    return tensor.is_cpu
 
 
 class Many:
@@ -18,8 +22,8 @@ class Many:
 
     __slots__ = ("all",)
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.all = list(tensors)
+    def __init__(self, tensors: Any) -> None:
+        self.all: list[Tensor] = tensors
 
     def __mul__(self, other: Any) -> Any:
         return times(self, other)
@@ -50,10 +54,15 @@ def _plain(value: Any) -> Any:
     return value.all if isinstance(value, Many) else value
 
 
+@lru_cache(16)
+def _as_tensor(number: float, dtype: torch.dtype) -> Tensor:
+    """On a CPU, an op that is given a float wraps and casts it for each tensor, which takes longer than the op."""
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
 def widened(x: Many) -> Many:
     """Return ``x`` in float32 at least."""
-    wide = wide_dtype(x.all[0].dtype)
-    return x if x.all[0].dtype == wide else Many(tensor.to(wide) for tensor in x.all)
+    return x if x.all[0].itemsize >= 4 else Many([tensor.float() for tensor in x.all])
 
 
 def times(x: Any, factor: Any) -> Any:
@@ -63,6 +72,8 @@ def times(x: Any, factor: Any) -> Any:
 
 
 def rescale(x: Many, factor: Any) -> Many:
+    if type(factor) is float and factor != 1 and (first := x.all[0]).itemsize >= 4 and on_cpu(first):
+        factor = _as_tensor(factor, first.dtype)
     if not _is(factor, 1):
         torch._foreach_mul_(x.all, _plain(factor))
     return x
@@ -89,21 +100,21 @@ def either(x: Many, y: Any) -> Many:
 
 
 def clamp(x: Any, bound: Any) -> Any:
-    if isinstance(x, Tensor):
-        return x.clamp_(-bound, bound)
-    if pieces.on_cpu(x.all[0]) and not isinstance(
-        bound, Many
-    ):  # There a _foreach call is only a loop, and this is one pass.
-        return Many([clamp(tensor, bound) for tensor in x.all])
+    if not isinstance(x, Many):
+        return x.clamp_(-bound, bound) if isinstance(x, Tensor) else max(-bound, min(x, bound))
+    if on_cpu(x.all[0]) and not isinstance(bound, Many):  # There a _foreach call is only a loop, and this is one pass.
+        return Many([tensor.clamp_(-bound, bound) for tensor in x.all])
     torch._foreach_clamp_max_(x.all, _plain(bound))
     torch._foreach_clamp_min_(x.all, _plain(-bound))
     return x
 
 
 def on_side(x: Many, side: Many) -> Many:
-    if pieces.on_cpu(x.all[0]):
-        return Many([way.to(tensor.dtype).mul_(tensor).gt_(0) for tensor, way in zip(x.all, side.all, strict=True)])
-    signs = torch._foreach_mul(x.all, side.all)
+    if on_cpu(first := x.all[0]):
+        signs, zero = [way.type_as(first) for way in side.all], _as_tensor(0.0, first.dtype)
+        torch._foreach_mul_(signs, x.all)
+        return Many([tensor.gt_(zero) for tensor in signs])
+    signs = list(torch._foreach_mul(x.all, side.all))
     torch._foreach_sign_(signs)
     torch._foreach_clamp_min_(signs, 0)
     return Many(signs)
@@ -114,7 +125,7 @@ def signed(x: Many, size: Any) -> Any:
 
 
 def finite(x: Many) -> Many:
-    return Many(tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in x.all)
+    return Many([tensor.nan_to_num(0.0, 0.0, 0.0) for tensor in x.all])
 
 
 def overrule(x: Many, by: Many) -> Many:
@@ -129,21 +140,30 @@ def blend(x: Many, other: Any, keep: Many) -> Many:
     return x
 
 
-def norm1(x: Many, factor: Any) -> Any:
+def norm1(x: Many, factor: Any) -> list[Tensor]:
     return _norm(x, factor, 1)
 
 
-def norm2(x: Many, factor: Any) -> Any:
+def norm2(x: Many, factor: Any) -> list[Tensor]:
     return _norm(x, factor, 2)
 
 
-def _norm(x: Many, factor: Any, power: int) -> Any:
+def _norm(x: Many, factor: Any, power: int) -> list[Tensor]:
+    """Return terms for ``total``. Adding two such lists, as the rules do, costs no op."""
     if _is(factor, 0):
-        return 0.0
-    if pieces.on_cpu(x.all[0]) or isinstance(factor, Many):  # On a CPU, torch's own norms are slow or lose digits.
+        return []
+    wide = wide_dtype(x.all[0].dtype)
+    if on_cpu(x.all[0]) or isinstance(factor, Many):  # On a CPU, torch's own norms are slow or lose digits.
         terms = Many(torch._foreach_abs(x.all)) if power == 1 else times(x := widened(x), x)
         if isinstance(factor, Many):
             terms, factor = rescale(widened(terms), factor), 1.0
-        sums = [tensor.sum(dtype=wide_dtype(tensor.dtype)) for tensor in terms.all]
-        return factor * (torch.stack(sums).sum() if len(sums) > 1 else sums[0])
-    return factor * torch.stack(torch._foreach_norm(x.all, power, dtype=wide_dtype(x.all[0].dtype))).pow(power).sum()
+        return [total([tensor.sum(dtype=wide) for tensor in terms.all], factor)]
+    return [factor * torch.stack(torch._foreach_norm(x.all, power, dtype=wide)).pow(power).sum()]
+
+
+def total(terms: list[Tensor], factor: float) -> Any:
+    """Return ``factor`` times the sum of 0-dim tensors."""
+    if not terms:
+        return 0.0
+    found = torch.stack(terms).sum() if len(terms) > 1 else terms[0]
+    return found if factor == 1 else found * factor

@@ -1,80 +1,106 @@
-"""Cuts and joins tensors into pieces of a size that suits torch's ops, and packs those into rounds."""
+"""Cuts and joins tensors into rounds: as many elements as should go through the rules together."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from torchprior.kernels import many
+from torchprior.kernels.many import Many
+
 # Elements in a round. On a CPU it stays in the cache from one op to the next. Elsewhere it only bounds temporaries.
 ROUND = {"cpu": 1 << 19, "other": 1 << 25}
 # A tensor up to this size costs more in calls than in the copies that join it to others.
 SMALL = {"cpu": 1 << 12, "other": 1 << 16}
-
-
-def on_cpu(tensor: Tensor) -> bool:
-    """All that torch ops do differently on a CPU goes through here, so that tests can run the other way too."""
-    return tensor.is_cpu
+FEWEST = 5  # small tensors that are worth a round of their own
 
 
 class Slab(NamedTuple):
-    """One tensor, or a stretch of it along ``dim``. Work on a slab is work on the tensor itself."""
+    """One tensor, or a stretch of it along ``dim``."""
 
     row: int
     dim: int = 0
     start: int = 0
     length: int | None = None  # None for the whole tensor
 
-    def take(self, tensors: Sequence[Any]) -> Tensor:
-        tensor = tensors[self.row]
-        return tensor if self.length is None else tensor.narrow(self.dim, self.start, self.length)
 
-    def targets(self, tensors: Sequence[Any], value: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:
-        return [self.take(tensors)], [value]
+class Views(Many):
+    """Slabs of tensors. Work on them in place is work on the tensors, and needs no writing back."""
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Given one value for each tensor of the batch, return what broadcasts to this piece."""
-        return values[self.row]
+    __slots__ = ()
+
+    def read(self) -> Many:
+        return self
+
+    def write(self, value: Many) -> None:
+        if value is not self:
+            torch._foreach_copy_(self.all, value.all)
+
+
+class Copied(NamedTuple):
+    """Small contiguous tensors. Work is done on a flat copy of them."""
+
+    tensors: list[Tensor]
+
+    def read(self) -> Many:
+        return Many([_flatten_dense_tensors(self.tensors)])
+
+    def write(self, value: Many) -> None:
+        flat = value.all[0].type_as(self.tensors[0])
+        torch._foreach_copy_(self.tensors, _unflatten_dense_tensors(flat, self.tensors))
+
+
+class Slabs(NamedTuple):
+    """A round whose pieces stay where they are."""
+
+    slabs: list[Slab]
+
+    def of(self, tensors: Sequence[Any]) -> Views:
+        """Given something for each tensor of the batch, return this round's part."""
+        return Views([tensors[row] if n is None else tensors[row].narrow(dim, at, n) for row, dim, at, n in self.slabs])
+
+    def spread(self, values: Tensor) -> Many:
+        """Given one value for each tensor of the batch, return what broadcasts to this round."""
+        return Many([values[slab.row] for slab in self.slabs])
 
 
 class Joined(NamedTuple):
-    """Small contiguous tensors. Work is done on a flat copy of them."""
+    """A round of small tensors, with the same methods as ``Slabs``."""
 
     rows: list[int]
     owners: Tensor  # the row of each element
 
-    def take(self, tensors: Sequence[Any]) -> Tensor:
-        return _flatten_dense_tensors([tensors[row] for row in self.rows])
+    def of(self, tensors: Sequence[Any]) -> Copied:
+        return Copied([tensors[row] for row in self.rows])
 
-    def targets(self, tensors: Sequence[Any], value: Tensor) -> tuple[list[Tensor], Sequence[Tensor]]:
-        own = [tensors[row] for row in self.rows]
-        return own, _unflatten_dense_tensors(value.to(own[0].dtype), own)
-
-    def spread(self, values: Tensor) -> Tensor:
-        return values.index_select(0, self.owners)
+    def spread(self, values: Tensor) -> Many:
+        return Many([values.index_select(0, self.owners)])
 
 
-def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | None]) -> list[list[Slab | Joined]]:
+Pieces: TypeAlias = Slabs | Joined
+
+
+def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | None]) -> list[Pieces]:
     """Cover the tensors in ``rows``. One that has groups along a dimension is never joined, and no group is cut."""
-    kind = "cpu" if on_cpu(weights[0]) else "other"
+    kind = "cpu" if many.on_cpu(weights[0]) else "other"
     limit, rows = ROUND[kind], [row for row in rows if weights[row].numel()]
     small = [r for r in rows if dims[r] is None and weights[r].numel() <= SMALL[kind] and weights[r].is_contiguous()]
-    joined = [part for part in _packed([(row, weights[row].numel()) for row in small], limit) if len(part) > 2]
-    sized: list = []
+    joined = [part for part in _packed([(row, weights[row].numel()) for row in small], limit) if len(part) >= FEWEST]
+    found: list[Pieces] = []
     for part in joined:
         owners = torch.cat([weights[row].new_full([weights[row].numel()], row, dtype=torch.int32) for row in part])
-        sized.append((Joined(part, owners), len(owners)))
-    for row in sorted(set(rows).difference(*joined)):
-        sized += _slabs(row, weights[row], dims[row], limit)
-    return _packed(sized, limit)
+        found.append(Joined(part, owners))
+    others = sorted(set(rows).difference(*joined))
+    slabs = [sized for row in others for sized in _slabs(row, weights[row], dims[row], limit)]
+    return found + list(map(Slabs, _packed(slabs, limit)))
 
 
-def whole_rounds(weights: Sequence[Tensor]) -> list[list[Slab]]:
+def whole_rounds(weights: Sequence[Tensor]) -> list[Slabs]:
     """Cover all the tensors, and neither cut nor join any."""
-    return _packed(
-        [(Slab(row), w.numel()) for row, w in enumerate(weights)], ROUND["cpu" if on_cpu(weights[0]) else "other"]
-    )
+    limit = ROUND["cpu" if many.on_cpu(weights[0]) else "other"]
+    return list(map(Slabs, _packed([(Slab(row), w.numel()) for row, w in enumerate(weights)], limit)))
 
 
 def _slabs(row: int, w: Tensor, dim: int | None, limit: int) -> Iterator[tuple[Slab, int]]:

@@ -137,13 +137,18 @@ def use_an_accelerators_ops(monkeypatch):
     monkeypatch.setattr(torch, "_foreach_norm", norms)
 
 
-def compare(monkeypatch, back_end, prior, dtype, poison):
-    """Return pairs of what a back end and the eager one compute."""
-    choice, device, batch_class = BACK_ENDS[back_end]
-    if device == "cuda" and not CUDA:
+def available(back_end):
+    """Return the back end's entry, or skip the test."""
+    if BACK_ENDS[back_end][1] == "cuda" and not CUDA:
         pytest.skip("needs a GPU")
     if back_end == "triton":
         pytest.importorskip("triton")
+    return BACK_ENDS[back_end]
+
+
+def compare(monkeypatch, back_end, prior, dtype, poison):
+    """Return pairs of what a back end and the eager one compute."""
+    choice, device, batch_class = available(back_end)
     is_interpreted = back_end == "triton" and not CUDA
     if is_interpreted and prior in GROUPS and (dtype, poison) != (torch.float32, True):
         pytest.skip("needs a GPU: Triton's interpreter is slow")
@@ -189,9 +194,7 @@ def test_half_precision_matches_eager(monkeypatch, back_end, prior, dtype):
 @pytest.mark.parametrize("back_end", ["numba", "accelerator-ops", "triton"])
 @pytest.mark.parametrize("prior", ["laplace", "laplace-tensors", "rows"])
 def test_a_skipped_step_changes_no_weight_and_no_state(monkeypatch, back_end, prior):
-    choice, device, _ = BACK_ENDS[back_end]
-    if back_end == "triton":
-        pytest.importorskip("triton")
+    choice, device, _ = available(back_end)
     monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
     monkeypatch.setattr(many, "on_cpu", lambda _: False)
     model = odd_model(torch.float32, device)[:6]
@@ -211,3 +214,19 @@ def test_a_skipped_step_changes_no_weight_and_no_state(monkeypatch, back_end, pr
         param.data -= 0.3  # Some now lie beyond loc, and some that were held lie off it.
     before = [flat(model), *state]
     assert state[0].any() and all(map(torch.equal, step(2), before))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_a_weight_off_zero_gets_the_whole_strength_however_near(monkeypatch, back_end, dtype):
+    choice, device, _ = available(back_end)
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
+    model = nn.ParameterList([torch.tensor([1e-30, -1e-30, 1e30, torch.inf, 0, torch.nan], dtype=dtype, device=device)])
+    optimizer = Idle(model.parameters(), {})
+    torchprior.attach(model, LaplacePrior(strength=8.0)).bind(optimizer)
+    model[0].grad = torch.full_like(model[0], 2)
+    optimizer.step()
+    expected = torch.tensor([10, -6, 10, 10, 0, torch.nan])  # At zero, the prior cancels a weaker pull.
+    torch.testing.assert_close(model[0].grad.float().cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    assert model[0][:4].all() and model[0][5].isnan()

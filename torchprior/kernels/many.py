@@ -129,7 +129,8 @@ def finite(x: Many) -> Many:
 
 
 def overrule(x: Many, by: Many) -> Many:
-    return Many(torch._foreach_add(x.all, signed(widened(by), 1).all, alpha=torch.finfo(x.all[0].dtype).max))
+    """In float32, a weight within about 1e-38 times the strength of ``loc`` counts as being there."""
+    return Many(torch._foreach_add(x.all, by.all, alpha=torch.finfo(x.all[0].dtype).max))
 
 
 def blend(x: Many, other: Any, keep: Many) -> Many:

@@ -82,7 +82,7 @@ def either(x: Number, y: Number) -> Number:
 
 def clamp(x: Number, bound: Number) -> Number:
     """Return ``x``, but no further from 0 than ``bound``. May overwrite ``x``."""
-    return where(x > like(x, bound), like(x, bound), where(x > -like(x, bound), x, -like(x, bound)))
+    return where(x > like(x, bound), like(x, bound), where(x < -like(x, bound), -like(x, bound), x))
 
 
 def signed(x: Number, size: Number) -> Number:
@@ -101,8 +101,8 @@ def finite(x: Number) -> Number:
 
 
 def overrule(x: Number, by: Number) -> Number:
-    """Return ``x`` where ``by`` is 0, and elsewhere a number beyond any strength, with the sign of ``by``."""
-    return where(by > 0, like(x, INF), where(by < 0, -like(x, INF), x))
+    """Return ``x`` where ``by`` is 0, NaN where it is NaN, and elsewhere its sign, beyond any strength."""
+    return where(by > 0, like(x, INF), where(by < 0, -like(x, INF), x + by))
 
 
 def blend(x: Number, other: Number, keep: Number) -> Number:

@@ -7,6 +7,7 @@ import sys
 import threading
 import tracemalloc
 from functools import cache
+from itertools import accumulate
 
 import pytest
 import torch
@@ -61,6 +62,22 @@ def test_torch_ops_make_no_model_sized_temporary(monkeypatch, prior):
     _, step = stepper(prior, [(500, 2000)])
     step()
     assert max(allocations(step), default=0) <= 4 * pieces.ROUND["cpu"]
+
+
+@pytest.mark.parametrize("prior", PRIORS, ids=repr)
+def test_in_torch_ops_a_penaltys_gradients_are_freed_as_they_are_added(monkeypatch, prior):
+    def gradients():
+        model.zero_grad()
+        priors = attach(model, prior)
+        (2 * priors.penalty()).backward()
+        return priors, [priors.penalty(), *(param.grad.clone() for param in model)]
+
+    model = nn.ParameterList(torch.randn(shape) for shape in [(600, 1000), (7, 3)] * 10)
+    _, compiled = gradients()
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", "eager")
+    priors, found = gradients()
+    torch.testing.assert_close(found, compiled)
+    assert max(accumulate(allocations(lambda: priors.penalty().backward()))) < 3 * model[0].nbytes
 
 
 @pytest.mark.parametrize("prior", [*PRIORS[:2], torch.distributions.Cauchy(0, 1)], ids=repr)

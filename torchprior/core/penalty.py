@@ -1,4 +1,4 @@
-"""The penalty as a value: one autograd node over the kernels, or plain ops where a transform must see them."""
+"""The penalty as a value: autograd nodes over the kernels, or plain ops where a transform must see them."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -32,11 +32,11 @@ class Penalty:
             terms.live()  # This refuses lazy parameters, which a plan would skip.
             plan = self._plan = Plan(terms, terms, stepping=False)
             self._has_posterior = any(isinstance(part, Share) for term in terms for part in term.parts)
-        weights = plan.weights()
-        inputs = [weights[row] for job in plan.jobs for row in job.rows]
-        total = (
-            _Node.apply(plan, terms.multiplier, {} if torch.is_grad_enabled() else None, *inputs) if inputs else None
-        )
+        weights, total = plan.weights(), None
+        for stage, jobs in enumerate(plan.stages):
+            inputs = [weights[row] for job in jobs for row in job.rows]
+            value = _Node.apply(plan, stage, terms.multiplier, {} if torch.is_grad_enabled() else None, *inputs)
+            total = value if total is None else total + value.to(total.device)
         if total is None or plan.plain:
             total = self._plus(total, [(plan.terms[row], part) for row, part in plan.plain])
         if self._has_posterior and total.requires_grad:
@@ -59,36 +59,37 @@ class Penalty:
 
 
 class _Node(torch.autograd.Function):
-    """Its inputs are the weights of one job after another."""
+    """Runs one stage of a plan. Its inputs are the weights of one job after another."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, multiplier: float, early: "Early | None", *weights: Tensor) -> Tensor:
-        ctx.plan, ctx.multiplier, ctx.early = plan, multiplier, early
+    def forward(ctx: Any, plan: Plan, stage: int, multiplier: float, early: "Early | None", *weights: Tensor) -> Tensor:
+        ctx.plan, ctx.stage, ctx.multiplier, ctx.early, jobs = plan, stage, multiplier, early, plan.stages[stage]
         ctx.save_for_backward(*weights)
         sums: dict[Hashable, Tensor] = {}
-        for batch, rows, _, ranks in plan.jobs:
+        for batch, rows, _, ranks in jobs:
             value, weights = batch.value(weights[: len(rows)], multiplier, early), weights[len(rows) :]
-            if len(plan.jobs) == 1 and ranks is None:
+            if len(jobs) == 1 and ranks is None:
                 return value
-            value = value.to(plan.jobs[0].batch.device)
+            value = value.to(jobs[0].batch.device)
             sums[ranks] = sums[ranks] + value if ranks in sums else value
         total, *rest = (sharding.summed(ranks, value) for ranks, value in sums.items())
         return sum(rest, total)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        plan, weights = ctx.plan, ctx.saved_tensors
-        if (create_graph := torch.is_grad_enabled()) or not plan.is_current():
+        jobs, weights = ctx.plan.stages[ctx.stage], ctx.saved_tensors
+        # Only the first stage has kernels that hold addresses.
+        if (create_graph := torch.is_grad_enabled()) or (ctx.stage == 0 and not ctx.plan.is_current()):
             with torch.enable_grad():
                 # A parameter is here once for each of its parts, and each needs a gradient of its own.
                 weights = [w.view_as(w) if w.requires_grad else w.detach().requires_grad_() for w in weights]
                 values, each = [], iter(weights)
-                for job in plan.jobs:
+                for job in jobs:
                     for parts in [job.parts] if job.batch.labelled else [[part] for part in job.parts]:
                         values.append(ctx.multiplier * parts[0].joint_value(parts, [next(each) for _ in parts]))
             scales = [scale.to(value) for value in values]
-            return None, None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
+            return None, None, None, None, *torch.autograd.grad(values, weights, scales, create_graph=create_graph)
         grads: list[Tensor] = []
-        for batch, rows, _, _ in plan.jobs:
+        for batch, rows, _, _ in jobs:
             grads += batch.gradients(weights[len(grads) : len(grads) + len(rows)], ctx.multiplier, scale, ctx.early)
-        return None, None, None, *grads
+        return None, None, None, None, *grads

@@ -10,8 +10,9 @@ from torch.nn.parameter import is_lazy
 from torchprior.core.grouping import refuse_parted
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.kernels import batch_key, make_batch
+from torchprior.kernels import TORCH_OPS, back_end, batch_key, make_batch
 from torchprior.kernels.batch import Batch, Operands, wide_dtype
+from torchprior.kernels.pieces import round_size
 from torchprior.model import checks, sharding
 from torchprior.priors.parts import Part, Sparse
 from torchprior.priors.values import outlasting
@@ -25,7 +26,11 @@ class Job(NamedTuple):
 
 
 class Plan:
-    """Covers those of ``chosen`` that are trainable. ``plain`` has the rows and parts that no kernel can take."""
+    """Covers those of ``chosen`` that are trainable. ``plain`` has the rows and parts that no kernel can take.
+
+    ``stages`` sorts the jobs by the autograd node that runs them. In torch ops a large model's penalty has several, so
+    that autograd can add up and free one stage's gradients before the next makes its own.
+    """
 
     @outlasting()
     def __init__(self, terms: Terms, chosen: Iterable[Term], stepping: bool) -> None:
@@ -38,6 +43,7 @@ class Plan:
         self.addresses, self.sizes = [w.data_ptr() for w in weights], [w.nbytes for w in weights]
         self.plain: list[tuple[int, Part]] = []
         alike: dict[tuple, list[tuple[int, Part, Tensor, Operands]]] = {}
+        filled: Counter[tuple] = Counter()
         for row, (term, w) in enumerate(zip(self.terms, weights, strict=True)):
             checks.refuse_unsupported(term.name, term.param)
             for depth, part in enumerate(term.placed()):
@@ -52,12 +58,18 @@ class Plan:
                 key: tuple = (sharding.ranks_key(term.param), depth, batch_key(w, item))
                 if item.labels is not None:
                     key = (None, part.link(term.source), w.device, wide_dtype(w.dtype))
-                alike.setdefault(key, []).append((row, part, w, item))
+                stage = filled[key] // round_size(w)
+                if not (stepping or self.sharded) and item.labels is None and back_end(w, item) == TORCH_OPS:
+                    filled[key] += min(w.numel(), round_size(w))
+                alike.setdefault((*key, stage), []).append((row, part, w, item))
         self._keep_groups_whole(alike, stepping)
         self.jobs: list[Job] = []
-        for (ranks, *_), members in alike.items():
+        stages: dict[int, list[Job]] = {}
+        for (ranks, *_, stage), members in alike.items():
             rows, parts, tensors, items = map(list, zip(*members, strict=True))
             self.jobs.append(Job(make_batch(tensors, items), rows, parts, ranks))
+            stages.setdefault(stage, []).append(self.jobs[-1])
+        self.stages = list(stages.values())
         self.jobs.sort(key=lambda job: job.batch.sparse)  # The zeros rule must see the smooth parts' gradients.
         self.is_one_job = len(self.jobs) == 1 and len(self.jobs[0].rows) == len(self.terms)
         planned = set() if self.sharded else set(self.params)  # A shard does not say whether its parameter is frozen.

@@ -82,11 +82,15 @@ class Joined(NamedTuple):
 Pieces: TypeAlias = Slabs | Joined
 
 
+def round_size(w: Tensor) -> int:
+    return ROUND["cpu" if many.on_cpu(w) else "other"]
+
+
 def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | None]) -> list[Pieces]:
     """Cover the tensors in ``rows``. One that has groups along a dimension is never joined, and no group is cut."""
-    kind = "cpu" if many.on_cpu(weights[0]) else "other"
-    limit, rows = ROUND[kind], [row for row in rows if weights[row].numel()]
-    small = [r for r in rows if dims[r] is None and weights[r].numel() <= SMALL[kind] and weights[r].is_contiguous()]
+    limit, most = round_size(weights[0]), SMALL["cpu" if many.on_cpu(weights[0]) else "other"]
+    rows = [row for row in rows if weights[row].numel()]
+    small = [r for r in rows if dims[r] is None and weights[r].numel() <= most and weights[r].is_contiguous()]
     joined = [part for part in _packed([(row, weights[row].numel()) for row in small], limit) if len(part) >= FEWEST]
     found: list[Pieces] = []
     for part in joined:
@@ -99,8 +103,7 @@ def rounds(weights: Sequence[Tensor], rows: Sequence[int], dims: Sequence[int | 
 
 def whole_rounds(weights: Sequence[Tensor]) -> list[Slabs]:
     """Cover all the tensors, and neither cut nor join any."""
-    limit = ROUND["cpu" if many.on_cpu(weights[0]) else "other"]
-    return list(map(Slabs, _packed([(Slab(row), w.numel()) for row, w in enumerate(weights)], limit)))
+    return list(map(Slabs, _packed([(Slab(row), w.numel()) for row, w in enumerate(weights)], round_size(weights[0]))))
 
 
 def _slabs(row: int, w: Tensor, dim: int | None, limit: int) -> Iterator[tuple[Slab, int]]:

@@ -230,3 +230,13 @@ def test_a_weight_off_zero_gets_the_whole_strength_however_near(monkeypatch, bac
     expected = torch.tensor([10, -6, 10, 10, 0, torch.nan])  # At zero, the prior cancels a weaker pull.
     torch.testing.assert_close(model[0].grad.float().cpu(), expected, rtol=0, atol=0, equal_nan=True)
     assert model[0][:4].all() and model[0][5].isnan()
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_a_loss_scale_beyond_float16_gives_the_gradients_that_fit(monkeypatch, back_end):
+    choice, device, _ = available(back_end)
+    monkeypatch.setenv("TORCHPRIOR_BACKEND", choice)
+    model = nn.ParameterList([torch.tensor([2**-10, -(2**-8), 0], dtype=torch.float16, device=device)])
+    priors = torchprior.attach(model, ElasticNetPrior(LaplacePrior(strength=2**-12), GaussianPrior(strength=1.0)))
+    (2**17 * priors.penalty()).backward()
+    assert model[0].grad.tolist() == [32 + 128, -32 - 512, 0]

@@ -77,19 +77,15 @@ class EagerBatch(Batch):
     def slopes(self, weights: Sequence[Tensor], multiplier: float, scale: Tensor, sums: Tensor | None) -> list[Tensor]:
         if not self.whole_rounds:
             self.whole_rounds = [self.round_type(self, parts) for parts in pieces.whole_rounds(weights)]
-        factor = multiplier * self._here(scale)
+        # A float is quicker. But reading it would stall another device, and half precision would round it.
+        as_float = many.on_cpu(weights[0]) and self.dtype == self.wide
+        factor = multiplier * (scale.item() if as_float else scale.to(self.device, self.wide))
         return [tensor for each in self.whole_rounds for tensor in self._slopes(each, weights, factor, sums).all]
 
     def _slopes(self, each: Any, weights: Sequence[Tensor], scale: float | Tensor, sums: Tensor | None) -> Many:
         loc, l1, l2, _ = each.own
         d = each.of(weights) - loc
         return rules.slope(d, l1, l2, scale) or Many(list(map(torch.zeros_like, d.all)))  # No strength gives a plain 0.
-
-    def _here(self, number: Tensor) -> float | Tensor:
-        """Return a 0-dim tensor on this device, or as a float where reading it costs nothing."""
-        if many.on_cpu(number) and self.device.type == "cpu":
-            return number.item()
-        return number.to(self.device, self.wide)
 
     def run(self, op: Op, call: Call) -> float | Tensor:
         with torch.no_grad():
@@ -148,10 +144,9 @@ class EagerBatch(Batch):
                 dithers = call.dither is not None and self.dtype in SPACING
                 grad = rules.decay(widened(grad) if self.sparse or dithers else grad, d, l2, call.scale)
                 if op == STEER:
-                    each.pull.write(
-                        pull := rules.average(each.pull.read(), grad, each.spread(kept), each.spread(taken))
-                    )
+                    pull = rules.average(each.pull.read(), grad, each.spread(kept), each.spread(taken))
                     grad, side = rules.steer(grad, d, pull, l1, call.scale, movable)
+                    each.pull.write(pull)
                     each.side.write(side)
                 grads.write(self.rounded(grad, call))
         return many.total(values, 1)

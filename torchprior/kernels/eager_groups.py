@@ -22,9 +22,9 @@ class GroupRound(Round):
         super().__init__(batch, parts)
         spans = [(row, start, batch.counts[row] if length is None else length) for row, _, start, length in parts.slabs]
         self.counts = [count for _, _, count in spans]
-        self.index = torch.cat([torch.arange(n, device=batch.device) + batch.starts[row] + at for row, at, n in spans])
+        self.index = _index([(batch.starts[row] + at, n) for row, at, n in spans], batch.device)
         self.l1, self.roots = batch.l1[self.index], batch.roots[self.index]
-        self.movable: Any = 1.0 if batch.movable is None else batch.movable[self.index]
+        self.movable: Any = 1.0 if batch.movable is None else batch.movable[self.index].clone()
         self.peaks = [batch.peaks[row].view(-1)[at : at + n] for row, at, n in spans] if batch.sparse else []
         self._within, self._layouts = [], []  # the other dimensions of each piece, and how its slices lie in a vector
         for (row, _, count), offset in zip(spans, accumulate([0, *self.counts]), strict=False):
@@ -79,9 +79,8 @@ class EagerGroups(EagerBatch):
         w = each.of(weights).read()
         norms = each.per_slice(w, True) if sums is None else sums[each.index, 0].sqrt()
         factors = scale * rules.group_slope(norms, each.l1)
-        return w * each.slices(
-            factors if self.dtype == torch.float16 else factors.to(self.dtype)
-        )  # It lacks the range.
+        factors = factors if self.dtype == torch.float16 else factors.to(self.dtype)  # float16 lacks the range.
+        return w * each.slices(factors)
 
     def _run(self, op: Op, call: Call, rounds: list[GroupRound]) -> float | Tensor:
         if op == VALUE:
@@ -96,19 +95,16 @@ class EagerGroups(EagerBatch):
     @torch.no_grad()
     def reduce(self, op: Op, call: Call) -> Tensor:
         call, rows = self._begin(call)
-        shares, sums = self.shares(call) if op == STEER else None, self.l1.new_zeros(len(self.l1), 3)
-        sums[:, 2] = self.roots.square()
+        shares, (own, pulled) = self.shares(call) if op == STEER else None, self.l1.new_zeros(2, len(self.l1))
         for each in self._rounds[rows]:
-            own, pulled = _measure(op, each, *_operands(op, call, each), shares)
-            sums[each.index, :2] = torch.stack([own if op == SETTLE else own.square(), pulled.square()], 1)
-        return sums
+            own[each.index], pulled[each.index] = _measure(op, each, *_operands(op, call, each), shares)
+        return torch.stack([own if op == SETTLE else own.square(), pulled.square(), self.roots.square()], 1)
 
     @torch.no_grad()
     def apply(self, op: Op, call: Call, sums: Tensor) -> None:
-        call, rows = self._begin(call)
+        (call, rows), vectors = self._begin(call), (sums if op == SETTLE else sums.sqrt()).T.contiguous()
         for each in self._rounds[rows]:
-            own, pulled, roots = (found := sums[each.index]).sqrt().unbind(1)
-            self._act(op, call, each, *_operands(op, call, each), found[:, 0] if op == SETTLE else own, pulled, roots)
+            self._act(op, call, each, *_operands(op, call, each), *vectors[:, each.index].unbind())
         self._end(op, call, rows)
 
     def _act(
@@ -128,6 +124,14 @@ class EagerGroups(EagerBatch):
         each.side.write(side)
         if self.dtype != self.wide:
             each.of(call.grads).write(self.rounded(steered, call))
+
+
+def _index(spans: Sequence[tuple[int, int]], device: torch.device) -> slice | Tensor:
+    """Return what picks these rising starts and lengths from a vector. Only a tensor with no gradient leaves a gap."""
+    first, stop = spans[0][0], sum(spans[-1])
+    if stop - first == sum(length for _, length in spans):
+        return slice(first, stop)
+    return torch.cat([torch.arange(start, start + length, device=device) for start, length in spans])
 
 
 def _operands(op: Op, call: Call, each: GroupRound) -> tuple[Many, Many | None]:

@@ -20,6 +20,9 @@ class Op(IntEnum):
     SETTLE = 4  # After a step: put at loc the weights that are held or crossed.
 
 
+VALUE, DECAY, STEER, SETTLE = Op.VALUE, Op.DECAY, Op.STEER, Op.SETTLE  # An enum's members are slow to look up.
+
+
 class Memory(NamedTuple):
     """The zeros rule's state for one tensor. ``pull`` and ``side`` lie in memory as the weights do."""
 

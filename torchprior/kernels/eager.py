@@ -8,7 +8,19 @@ from torch import Tensor
 
 from torchprior.kernels import many, pieces
 from torchprior.kernels import rules as plain_rules
-from torchprior.kernels.batch import SPACING, Batch, Call, Early, Op, Operands, laid_out_like, narrowed
+from torchprior.kernels.batch import (
+    SETTLE,
+    SPACING,
+    STEER,
+    VALUE,
+    Batch,
+    Call,
+    Early,
+    Op,
+    Operands,
+    laid_out_like,
+    narrowed,
+)
 from torchprior.kernels.many import Many, widened
 from torchprior.kernels.pieces import Pieces
 
@@ -28,7 +40,6 @@ _PRIMITIVES = (
 )
 rules = plain_rules.twin(plain_rules, lambda f: f, lambda c: c, torch=torch, **{n: vars(many)[n] for n in _PRIMITIVES})
 
-VALUE, STEER, SETTLE = Op.VALUE, Op.STEER, Op.SETTLE  # An enum's members are slow to look up.
 PATTERNS = 8  # Rounds are kept for this many sets of tensors that have a gradient.
 
 

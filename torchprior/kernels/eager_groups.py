@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchprior.kernels import many
-from torchprior.kernels.batch import Call, Op, Operands
-from torchprior.kernels.eager import SETTLE, STEER, VALUE, EagerBatch, Round, rules
+from torchprior.kernels.batch import SETTLE, STEER, VALUE, Call, Op, Operands
+from torchprior.kernels.eager import EagerBatch, Round, rules
 from torchprior.kernels.many import Many, widened
 from torchprior.kernels.pieces import Slabs
 

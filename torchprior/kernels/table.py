@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from torchprior.kernels.batch import Batch, Call, Op, Operands, laid_out_like
+from torchprior.kernels.batch import SETTLE, VALUE, Batch, Call, Op, Operands, laid_out_like
 
 # The columns. LOC, L1, L2 and HELD address one number, or a tensor laid out as the weights (or the groups) are.
 # FIRST is the number of groups in the rows above.
 WEIGHT, SIZE, LOC, L1, L2, HELD, PULL, SIDE, AGE, PEAK, GROUPS, INNER, FIRST = range(13)
 COLUMNS = 13
-VALUE, SETTLE = Op.VALUE, Op.SETTLE  # An enum's members are slow to look up.
 REDUCE, APPLY, BOTH = (0,), (1,), (0, 1)  # the passes over groups
 # Groups whose stretches of memory are shorter than this count as interleaved: for Numba, and for Triton.
 SHORT, WARP = 128, 32

@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 from torchprior.core.plan import Plan
 from torchprior.core.term import Term
 from torchprior.core.terms import Terms
-from torchprior.kernels.batch import Call, Op
+from torchprior.kernels.batch import DECAY, SETTLE, STEER, Call
 from torchprior.model import sharding
 from torchprior.optim import densities, posteriors, rollback
 from torchprior.optim.gradients import Gradients, Mark
 from torchprior.optim.optimizers import copies_of
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the interval from 0 to 1 most evenly.
-_DECAY, _STEER, _SETTLE = Op.DECAY, Op.STEER, Op.SETTLE  # An enum's members are slow to look up.
 
 
 class Stepper:
@@ -65,14 +64,14 @@ class Stepper:
         for job in plan.jobs:
             batch, own = job.batch, call if plan.is_one_job else call.narrowed_to(job.rows)
             if not batch.sparse:
-                batch.run(_DECAY, own)
+                batch.run(DECAY, own)
                 continue
             self.pending = call
             if batch.grouped and plan.terms[job.rows[0]].version not in (None, own.weights[0]._version):
                 rollback.lower_peaks(plan, job)  # Something else than a step has written the weights.
             if is_due:
                 rollback.restart_stale_averages(plan, job, own)
-            batch.run(_STEER, own)
+            batch.run(STEER, own)
         if self._pulls:
             posteriors.limit_steps(self._pulls, optimizer, call)
         return gradients.mark()
@@ -88,7 +87,7 @@ class Stepper:
             call = call._replace(weights=plan.weights())
         for batch, rows, _, _ in plan.jobs:
             if batch.sparse:
-                batch.run(_SETTLE, call if plan.is_one_job else call.narrowed_to(rows))
+                batch.run(SETTLE, call if plan.is_one_job else call.narrowed_to(rows))
                 if batch.grouped:
                     plan.terms[rows[0]].version = call.weights[rows[0]]._version
         stepped = plan.params[0 if call.pointers[0] else call.pointers.index(max(call.pointers))]  # one with a gradient

@@ -98,11 +98,11 @@ class EagerBatch(Batch):
         d = each.of(weights) - loc
         return rules.slope(d, l1, l2, scale) or Many(list(map(torch.zeros_like, d.all)))  # No strength gives a plain 0.
 
+    @torch.no_grad()
     def run(self, op: Op, call: Call) -> float | Tensor:
-        with torch.no_grad():
-            call, rows = self._begin(call)
-            result = self._run(op, call, self._rounds[rows])
-            self._end(op, call, rows)
+        call, rows = self._begin(call)
+        result = self._run(op, call, self._rounds[rows])
+        self._end(op, call, rows)
         return result
 
     def _begin(self, call: Call) -> tuple[Call, tuple[int, ...]]:
@@ -152,8 +152,7 @@ class EagerBatch(Batch):
                 weights.write(rules.settle(w, d, loc, each.side.read(), _free(l1, movable, call, w)))
             else:
                 grad = (grads := each.of(call.grads)).read()
-                dithers = call.dither is not None and self.dtype in SPACING
-                grad = rules.decay(widened(grad) if self.sparse or dithers else grad, d, l2, call.scale)
+                grad = rules.decay(widened(grad) if self.sparse or self._dithers(call) else grad, d, l2, call.scale)
                 if op == STEER:
                     pull = rules.average(each.pull.read(), grad, each.spread(kept), each.spread(taken))
                     grad, side = rules.steer(grad, d, pull, l1, call.scale, movable)
@@ -162,11 +161,12 @@ class EagerBatch(Batch):
                 grads.write(self.rounded(grad, call))
         return many.total(values, 1)
 
+    def _dithers(self, call: Call) -> bool:
+        return call.dither is not None and self.dtype in SPACING
+
     def rounded(self, grad: Many, call: Call) -> Many:
         """Round widened gradients with the call's dither. Without one, writing them back rounds to the nearest."""
-        if call.dither is None or self.dtype not in SPACING:
-            return grad
-        return Many([narrowed(tensor, self.dtype, call.dither) for tensor in grad.all])
+        return Many([narrowed(each, self.dtype, call.dither) for each in grad.all]) if self._dithers(call) else grad
 
 
 def _stacked(ages: Sequence[Tensor], call: Call) -> float | Tensor:

@@ -89,6 +89,7 @@ class EagerGroups(EagerBatch):
         shares = self.shares(call) if op == STEER else None
         for each in reversed(rounds) if op == SETTLE else rounds:
             w, grad = _operands(op, call, each)
+            w = widened(w) if op == STEER else w  # Both passes read them, and each would convert them anew.
             self._act(op, call, each, w, grad, *_measure(op, each, w, grad, shares), each.roots)
         return 0.0
 
@@ -135,9 +136,8 @@ def _index(spans: Sequence[tuple[int, int]], device: torch.device) -> slice | Te
 
 
 def _operands(op: Op, call: Call, each: GroupRound) -> tuple[Many, Many | None]:
-    """Return the round's weights, and before a step its gradients. There both are read twice, and so widened once."""
-    w = each.of(call.weights).read()
-    return (widened(w), widened(each.of(call.grads).read())) if op == STEER else (w, None)
+    """Return the round's weights, and before a step its widened gradients."""
+    return each.of(call.weights).read(), widened(each.of(call.grads).read()) if op == STEER else None
 
 
 def _measure(op: Op, each: GroupRound, w: Many, grad: Many | None, shares: Any) -> tuple[Tensor, Tensor]:
